@@ -1,0 +1,45 @@
+"""The exceptions that bindlaunch raises on purpose. Each message names a cause and a way out."""
+
+from __future__ import annotations
+
+REFUSED = 125
+
+
+class BindlaunchError(Exception):
+    """Base of all our errors. `status` is what the command line exits with."""
+
+    status = REFUSED
+
+
+class InputError(BindlaunchError):
+    """An option, a variable or a file cannot be used."""
+
+
+class PlacementError(BindlaunchError):
+    """This machine, or the part of it that the job may use, cannot give what was asked for."""
+
+
+class LaunchError(BindlaunchError):
+    """The ranks cannot be started."""
+
+    def __init__(self, message: str, status: int = REFUSED) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def excerpt(value: object, limit: int = 60) -> str:
+    """Quote a piece of input for a message, however long it is."""
+    text = str(value)
+    return repr(text if len(text) <= limit else text[:limit] + "...")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
+
+
+def suggestion(word: str, known: list[str]) -> str:
+    """Return "; did you mean X?" if a known word is close, else nothing."""
+    from difflib import get_close_matches
+
+    close = get_close_matches(word[:100], known, n=1, cutoff=0.7)
+    return f"; did you mean {close[0]}?" if close else ""
