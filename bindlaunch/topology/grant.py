@@ -1,0 +1,99 @@
+"""What a process may use: its affinity mask, and the cpusets and CPU quotas of its cgroup and all above it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from bindlaunch.errors import InputError
+from bindlaunch.idlist import parse_ids, parse_mask, whole_number
+from bindlaunch.topology.model import Grant
+from bindlaunch.topology.source import Source
+
+
+def read_grant(source: Source, online: frozenset[int], nodes: frozenset[int]) -> Grant:
+    cgroups = Cgroups(source)
+    folders = cgroups.folders("cpuset")
+    cpuset, memory_nodes = _cpuset(source, folders, "cpus", online), _cpuset(source, folders, "mems", nodes)
+    status = source.read("proc/self/status") or ""
+    mask, allowed_nodes = _status_ids(status, "Cpus_allowed"), _status_ids(status, "Mems_allowed")
+    quotas = [quota for folder in cgroups.folders("cpu") if (quota := _quota(source, folder))]
+    return Grant(
+        cpus=cpuset if mask is None else cpuset & mask,
+        memory_nodes=memory_nodes & (allowed_nodes or nodes),
+        cpuset=cpuset,
+        cpu_quota=min(quotas, default=None),
+    )
+
+
+class Cgroups:
+    """Finds a process's cgroup folders, of version 1 or 2, wherever they are mounted."""
+
+    def __init__(self, source: Source, process: str = "self") -> None:
+        self._mounts = list(_mounts(source))
+        self._paths: dict[str, str] = {}  # by controller; version 2 has the empty name
+        for line in (source.read(f"proc/{process}/cgroup") or "").splitlines():
+            controllers, _, path = line.partition(":")[2].partition(":")
+            self._paths.update(dict.fromkeys(controllers.split(","), path))
+        if not self._paths and (path := source.read(f"proc/{process}/cpuset") or ""):
+            self._paths = {"cpuset": path, "": path}
+
+    def folders(self, controller: str) -> list[str]:
+        """Return the process's own folder first, then each parent's as far as they are mounted."""
+        for name in (controller, ""):
+            for root, mount_point, controllers in self._mounts:
+                if name in controllers and name in self._paths:
+                    # A container without a cgroup namespace mounts its own cgroup as the top.
+                    below = f"{self._paths[name]}/".removeprefix(root.rstrip("/") + "/")
+                    parts = [part for part in below.split("/") if part][:64]
+                    if ".." in parts:
+                        return []
+                    return ["/".join([mount_point.strip("/"), *parts[:depth]]) for depth in range(len(parts), -1, -1)]
+        return []
+
+
+def _mounts(source: Source) -> Iterator[tuple[str, str, list[str]]]:
+    """Yield root, mount point and controllers of each cgroup file system."""
+    rows = []
+    for line in (source.read("proc/self/mountinfo") or "").splitlines():
+        if " - cgroup" in line and len(fields := line.split()) >= 10:
+            rows.append((fields[3], fields[4], fields[fields.index("-") + 1], fields[-1]))
+    for line in [] if rows else (source.read("proc/mounts") or "").splitlines():
+        if len(fields := line.split()) >= 4 and fields[2] in ("cgroup", "cgroup2", "cpuset"):
+            rows.append(("/", fields[1], fields[2], f"{fields[2]},{fields[3]}"))
+    for root, mount_point, kind, options in rows:
+        yield root, mount_point.replace("\\040", " "), [""] if kind == "cgroup2" else options.split(",")
+    if not rows:
+        yield "/", "sys/fs/cgroup", [""]
+        for controller in ("cpu", "cpuset", "memory"):
+            yield "/", f"sys/fs/cgroup/{controller}", [controller]
+
+
+def _cpuset(source: Source, folders: list[str], kind: str, allowed: frozenset[int]) -> frozenset[int]:
+    for folder in folders:
+        # An effective set has the parents' limits in it. Theirs leave out what they gave to a child partition.
+        if effective := source.ids(f"{folder}/cpuset.{kind}.effective") or source.ids(
+            f"{folder}/cpuset.effective_{kind}"
+        ):
+            return allowed & effective
+        allowed &= source.ids(f"{folder}/cpuset.{kind}") or source.ids(f"{folder}/{kind}") or allowed
+    return allowed
+
+
+def _status_ids(status: str, key: str) -> frozenset[int] | None:
+    for name, parse in ((f"{key}_list:", parse_ids), (f"{key}:", parse_mask)):
+        _, found, rest = status.partition(name)
+        if found:
+            with contextlib.suppress(InputError):
+                return parse(rest.partition("\n")[0].strip())
+    return None
+
+
+def _quota(source: Source, folder: str) -> float | None:
+    words = (source.read(f"{folder}/cpu.max") or "").split()
+    if len(words) == 2:
+        allowed, period = whole_number(words[0]), whole_number(words[1])
+    else:
+        allowed = whole_number(source.read(f"{folder}/cpu.cfs_quota_us"))
+        period = allowed and whole_number(source.read(f"{folder}/cpu.cfs_period_us"))
+    return allowed / period if allowed and period else None

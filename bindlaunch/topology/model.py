@@ -1,0 +1,108 @@
+"""The machine as the planner sees it. A CPU is a hardware thread, numbered by the kernel; a core owns CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+LOCAL_DISTANCE = 10
+REMOTE_DISTANCE = 20
+
+
+class Core(NamedTuple):
+    cpus: tuple[int, ...]
+    socket: int
+    node: int | None
+    l3: int | None = None  # the first CPU of its L3 cache
+    fast: bool = True
+
+
+class Node(NamedTuple):
+    id: int
+    memory_bytes: int | None  # None: it has memory, of unknown size
+    distances: Mapping[int, int]
+    device_memory: bool = False  # the memory belongs to a GPU
+
+    def distance(self, other: int) -> int:
+        return self.distances.get(other, LOCAL_DISTANCE if other == self.id else REMOTE_DISTANCE)
+
+
+class Location(NamedTuple):
+    """Where something is plugged in. What is unknown is None, never node 0."""
+
+    pci: str | None = None
+    node: int | None = None
+    bridges: tuple[str, ...] = ()  # host bridge, root port, then the ports of PCIe switches
+
+    def shared_bridges(self, other: Location) -> int:
+        shared = 0
+        for ours, theirs in zip(self.bridges, other.bridges):
+            if ours != theirs:
+                break
+            shared += 1
+        return shared
+
+    def shared_switch_depth(self, other: Location) -> int:
+        """Return 0 unless both hang below one PCIe switch; the deeper it lies, the higher the number."""
+        return max(0, self.shared_bridges(other) - 2)
+
+
+class Device(NamedTuple):
+    index: int  # type: ignore[assignment]  # what the runtime's set_device takes
+    vendor: str
+    location: Location
+    selector: str  # the entry of a visibility variable that picks it
+    model: str | None = None
+    physical_id: int | None = None  # the number of its device file, where rank tables go by that
+    part: int = 0  # its place among the partitions or chips of one card
+    parts: int = 1
+
+
+class Nic(NamedTuple):
+    """One port of a network adapter."""
+
+    name: str
+    port: int
+    kind: str  # infiniband, omnipath, roce, efa or slingshot
+    active: bool
+    gbps: float | None
+    location: Location
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}:{self.port}"
+
+
+class Grant(NamedTuple):
+    """What this process may use."""
+
+    cpus: frozenset[int]
+    memory_nodes: frozenset[int]
+    cpuset: frozenset[int]  # what the cgroup would let the affinity mask grow to
+    cpu_quota: float | None = None  # in CPUs
+
+
+class Runtime(NamedTuple):
+    """How the devices' software is told which ones to use."""
+
+    visibility_variables: tuple[str, ...] = ()
+    defaults: tuple[tuple[str, str], ...] = ()  # variables that make its numbering ours
+    ascending_only: bool = False
+
+
+class Topology(NamedTuple):
+    cores: tuple[Core, ...]  # every online core, neighbours next to each other
+    nodes: tuple[Node, ...]
+    grant: Grant
+    devices: tuple[Device, ...] = ()  # the usable ones, in the runtime's order
+    cards: tuple[Location, ...] = ()  # all of that vendor's accelerators, other jobs' too, by PCI address
+    nics: tuple[Nic, ...] = ()
+    runtime: Runtime = Runtime()
+    notes: tuple[str, ...] = ()
+
+    def sockets_by_node(self) -> dict[int | None, set[int]]:
+        """Map each node that has cores to their sockets: one, unless the firmware hides NUMA."""
+        sockets: dict[int | None, set[int]] = {}
+        for core in self.cores:
+            sockets.setdefault(core.node, set()).add(core.socket)
+        return sockets

@@ -1,0 +1,69 @@
+"""Put the model together from a source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from bindlaunch.errors import InputError
+from bindlaunch.topology.cpus import online_cpus, read_cores
+from bindlaunch.topology.grant import read_grant
+from bindlaunch.topology.model import Grant, Topology
+from bindlaunch.topology.nics import read_nics
+from bindlaunch.topology.numa import read_nodes
+from bindlaunch.topology.pci import PciTree, bus_order
+from bindlaunch.topology.source import LiveSource, Source
+from bindlaunch.topology.vendors import find_accelerators
+
+NOTES = "notes"  # a capture's own remarks, one a line
+
+
+def open_source(path: str | None) -> Source:
+    if path is None:
+        return LiveSource()
+    from bindlaunch.topology.stored import open_stored
+
+    return open_stored(path)
+
+
+def probe(source: Source, env: Mapping[str, str], vendor: str | None = None) -> Topology:
+    """Describe the machine. `env` holds the visibility variables; `vendor` decides between kinds of accelerator."""
+    live = isinstance(source, LiveSource)
+    notes = [] if live else (source.read(NOTES) or "").splitlines()
+    online = online_cpus(source)
+    if not online and live:
+        online = frozenset(os.sched_getaffinity(0))
+        notes.append("/sys cannot be read, so each CPU counts as a core and nothing is known of NUMA; mount /sys")
+    if not online:
+        raise InputError("the topology describes no CPU; make one with `bindlaunch capture` or `lstopo --of xml`")
+    nodes, node_of = read_nodes(source, online, notes)
+    node_ids = frozenset(node.id for node in nodes)
+    grant = read_grant(source, online, node_ids)
+    if live:  # the system call works without /proc too
+        grant = grant._replace(cpus=grant.cpus & os.sched_getaffinity(0))
+    pci = PciTree(source, node_of, node_ids)
+    found = find_accelerators(source, pci, env, vendor)
+    with_cpus = set(node_of.values())
+    if found.memory_as_nodes:
+        nodes = tuple(node._replace(device_memory=node.id not in with_cpus) for node in nodes)
+    cards = {*found.cards, *(device.location for device in found.devices)}
+    return Topology(
+        cores=read_cores(source, online, node_of),
+        nodes=nodes,
+        grant=grant,
+        devices=found.devices,
+        cards=tuple(sorted((card for card in cards if card.pci), key=lambda card: bus_order(card.pci))),
+        nics=read_nics(source, pci),
+        runtime=found.runtime,
+        notes=(*notes, *found.notes),
+    )
+
+
+def live_grant() -> Grant:
+    """Return what this process may use, without probing the rest."""
+    source = LiveSource()
+    mask = frozenset(os.sched_getaffinity(0))
+    online = online_cpus(source) or mask
+    nodes, _ = read_nodes(source, online, [])
+    grant = read_grant(source, online, frozenset(node.id for node in nodes))
+    return grant._replace(cpus=grant.cpus & mask)

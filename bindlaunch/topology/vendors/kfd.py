@@ -1,0 +1,137 @@
+"""AMD GPUs and Hygon DCUs, which share the KFD driver interface and HIP's numbering."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from bindlaunch.idlist import numbered, whole_number
+from bindlaunch.topology.model import Device, Runtime
+from bindlaunch.topology.pci import DEVICES, VGA
+from bindlaunch.topology.vendors import VENDORS, Found, Search
+from bindlaunch.topology.vendors.visibility import by_uuid, cut_short
+
+NODES = "sys/class/kfd/kfd/topology/nodes"
+ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+SERVER_VGA_CHIPS = (0x4752, 0x5159, 0x515E)  # Rage XL, Radeon 7000, ES1000
+# gfx_target_version of the GPUs built into Ryzen processors
+INTEGRATED_TARGETS = (90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110501, 110502, 110503)
+MODELS = {
+    0x738C: "MI100", 0x740F: "MI210", 0x7408: "MI250X", 0x740C: "MI250", 0x74A0: "MI300A", 0x74A1: "MI300X",
+    0x74A2: "MI308X", 0x74A5: "MI325X", 0x74B5: "MI300X VF",
+    0x54B7: "Z100", 0x55B7: "Z100L", 0x62B7: "K100", 0x6210: "K100_AI", 0x6211: "K100_AI",
+}  # fmt: skip
+
+
+class Gpu(NamedTuple):
+    address: str
+    device_id: int | None
+    vendor_id: int | None = None
+    uuid: str | None = None
+    opens: bool = True
+    integrated: bool = False
+
+
+def discover(search: Search) -> Found:
+    vendor_id, notes = VENDORS[search.vendor][1], list[str]()
+    cards = [card for card in search.cards if card.device_id not in SERVER_VGA_CHIPS]
+    if search.source.is_folder(NODES):
+        gpus = _from_kfd(search)
+    else:
+        cards = [card for card in cards if card.pci_class != VGA] or cards
+        gpus = [Gpu(card.address, card.device_id, vendor_id) for card in cards]
+        if gpus:
+            notes.append(
+                f"the KFD driver's list of {search.vendor} devices is missing; assuming the order of the PCI bus"
+            )
+    on_bus = {card.address for card in cards}
+    ours = [gpu for gpu in gpus if gpu.address in on_bus or gpu.vendor_id == vendor_id]
+    wanted = {gpu.address for gpu in [gpu for gpu in ours if not gpu.integrated] or ours}
+    parts = Counter(gpu.address for gpu in gpus)
+    devices = []
+    for index, (selector, position) in enumerate(_visible(gpus, search.env, notes)):
+        gpu = gpus[position]
+        if gpu.address in wanted:
+            part = sum(other.address == gpu.address for other in gpus[:position])
+            model = search.source.read(f"{DEVICES}/{gpu.address}/product_name") or MODELS.get(gpu.device_id or 0)
+            location = search.pci.locate(gpu.address)
+            devices.append(Device(index, search.vendor, location, str(selector), model, None, part, parts[gpu.address]))
+    # A cgroup can hide a GPU from KFD, but not its twin on the bus from us.
+    kinds = {gpu.device_id for gpu in gpus if gpu.address in wanted}
+    addresses = wanted | {card.address for card in cards if card.device_id in kinds}
+    # PyTorch reads CUDA_VISIBLE_DEVICES beside HIP's variable, so an inherited one must say the same.
+    runtime = Runtime((HIP, CUDA) if CUDA in search.env else (HIP,))
+    integrated = bool(ours) and all(gpu.integrated for gpu in ours)
+    return Found(
+        tuple(devices), tuple(map(search.pci.locate, addresses)), runtime, tuple(notes if ours else ()), integrated
+    )
+
+
+def _from_kfd(search: Search) -> list[Gpu]:
+    source, gpus = search.source, []
+    for node in numbered(source.names(NODES)):
+        lines = (source.read(f"{NODES}/{node}/properties") or "").splitlines()
+        fields = {key: whole_number(value.strip()) or 0 for key, _, value in (line.partition(" ") for line in lines)}
+        if not fields.get("simd_count"):
+            continue
+        location = fields.get("location_id", 0)
+        slot = f"{fields.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}"
+        # A partition has its number where a PCI function's would be.
+        address = f"{slot}.{location & 7}"
+        if not any(card.address == address for card in search.cards):
+            address = f"{slot}.0"
+        unique_id, minor = fields.get("unique_id"), fields.get("drm_render_minor")
+        gpus.append(
+            Gpu(
+                address,
+                fields.get("device_id"),
+                fields.get("vendor_id"),
+                f"GPU-{unique_id:016x}".removesuffix("00000000") if unique_id else None,
+                opens=minor is None or source.opens(f"dev/dri/renderD{minor}"),
+                integrated=bool(fields.get("cpu_cores_count"))
+                or fields.get("gfx_target_version") in INTEGRATED_TARGETS,
+            )
+        )
+    return gpus
+
+
+def _visible(gpus: list[Gpu], env: Mapping[str, str], notes: list[str]) -> list[tuple[int, int]]:
+    """Apply ROCr's filter, then HIP's. Return each device's number between the two, and its place in `gpus`."""
+    left = [position for position, gpu in enumerate(gpus) if gpu.opens]
+    if ROCR in env:
+        kept = _rocr_filter(env[ROCR], [gpus[position].uuid for position in left])
+        notes += cut_short(ROCR, env[ROCR], len(kept), len(left))
+        left = [left[number] for number in kept]
+    variable = HIP if HIP in env else CUDA
+    if variable not in env:
+        return list(enumerate(left))
+    kept = _hip_filter(env[variable], [gpus[position].uuid for position in left])
+    for note in cut_short(variable, env[variable], len(kept), len(left)):
+        notes.append(f"{note}. It counts within {ROCR}; unset one of the two" if ROCR in env else note)
+    return [(number, left[number]) for number in kept]
+
+
+def _rocr_filter(value: str, uuids: list[str | None]) -> list[int]:
+    kept: list[int] = []
+    for entry in map(str.strip, value.split(",")):
+        numbers = by_uuid(entry, uuids) if entry.upper().startswith("GPU-") else [whole_number(entry)]
+        number = numbers[0] if len(numbers) == 1 else None
+        if number is None or number >= len(uuids) or number in kept:
+            break
+        kept.append(number)
+    return kept
+
+
+def _hip_filter(value: str, uuids: list[str | None]) -> list[int]:
+    kept: list[int] = []
+    for entry in value.split(","):
+        if entry.startswith("GPU-") and entry[4:] == entry[4:].lower():
+            number = next(iter(by_uuid(entry, uuids)), None)
+        else:
+            number = whole_number(entry) if entry == str(whole_number(entry)) else None
+        if number is None or number >= len(uuids):
+            break
+        if number not in kept:
+            kept.append(number)
+    return kept

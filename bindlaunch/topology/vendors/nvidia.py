@@ -1,0 +1,146 @@
+"""NVIDIA GPUs, numbered as CUDA numbers them under CUDA_DEVICE_ORDER=PCI_BUS_ID."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from typing import NamedTuple
+
+from bindlaunch.errors import counted
+from bindlaunch.idlist import numbered, whole_number
+from bindlaunch.topology.model import Device, Runtime
+from bindlaunch.topology.pci import GPU_3D, VGA, bus_order, normal_address
+from bindlaunch.topology.source import Source, ToolError
+from bindlaunch.topology.vendors import Found, Search
+from bindlaunch.topology.vendors.visibility import by_uuid, cut_short
+
+DRIVER = "proc/driver/nvidia"
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+RUNTIME = Runtime((VARIABLE,), (("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),))
+
+
+class Gpu(NamedTuple):
+    address: str | None
+    uuid: str | None = None
+    model: str | None = None
+    minor: int | None = None
+    excluded: bool = False
+    slices: tuple[str, ...] = ()  # the UUIDs of its MIG devices
+
+
+def discover(search: Search) -> Found:
+    source, notes = search.source, list[str]()
+    on_bus = [card.address for card in search.cards if card.pci_class in (VGA, GPU_3D)]
+    addresses = sorted({*on_bus, *source.names(f"{DRIVER}/gpus")}, key=bus_order)
+    gpus = [gpu for address in addresses if not (gpu := _from_procfs(source, address)).excluded]
+    value = search.env.get(VARIABLE)
+    usable = _usable(source, gpus, value or "", notes)
+    devices = _visible(search, usable, value)
+    if value is not None:
+        notes += cut_short(VARIABLE, value, len(devices), len(usable))
+    order = search.env.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
+    if order != "PCI_BUS_ID" and len({gpu.model for gpu in usable}) > 1:
+        notes.append(f"CUDA_DEVICE_ORDER={order} may number these unlike GPUs otherwise than the plan does; unset it")
+    cards = tuple(search.pci.locate(gpu.address) for gpu in gpus)
+    return Found(tuple(devices), cards, RUNTIME, tuple(notes), memory_as_nodes=bool(gpus))
+
+
+def _from_procfs(source: Source, address: str) -> Gpu:
+    lines = (source.read(f"{DRIVER}/gpus/{address}/information") or "").splitlines()
+    fields = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    uuid = fields.get("GPU UUID", "?")
+    excluded = "Yes" in (fields.get("GPU Excluded"), fields.get("Blacklisted"))
+    minor = whole_number(fields.get("Device Minor"))
+    return Gpu(address, None if "?" in uuid else uuid, fields.get("Model"), minor, excluded)
+
+
+def _usable(source: Source, gpus: list[Gpu], value: str, notes: list[str]) -> list[Gpu]:
+    """Return the GPUs that CUDA will count. NVML, which can take seconds, is asked only what the files leave open."""
+    minors = [minor for minor in numbered(source.names("dev"), "nvidia") if source.opens(f"dev/nvidia{minor}")]
+    doubt = None
+    if not source.is_folder("dev") or (gpus and len(minors) >= len(gpus)):
+        usable = gpus
+    elif minors and set(minors) <= {gpu.minor for gpu in gpus}:
+        usable = [gpu for gpu in gpus if gpu.minor in minors]
+    elif minors:
+        usable, doubt = [Gpu(None)] * len(minors), f"it is unknown where this job's {counted(len(minors), 'GPU')} sit"
+    elif source.is_folder(DRIVER) or not gpus:
+        if "nvidiactl" in source.names("dev"):
+            return []
+        usable, doubt = [], ""  # a container without GPUs, or device files that the first user has yet to create
+    else:
+        usable, doubt = gpus, "no NVIDIA driver is loaded; counting every GPU on the PCI bus"
+    if doubt is None and "MIG-" in value:
+        doubt = "it is unknown where the MIG devices sit"
+    if doubt is None and "GPU-" in value and not all(gpu.uuid for gpu in usable):
+        doubt = f"the UUIDs in {VARIABLE} cannot be matched to GPUs"
+    if doubt is None and not _has_mig_devices(source, usable):
+        return usable
+    try:
+        return ask_nvml(source)
+    except ToolError as error:
+        if doubt:
+            notes.append(f"NVML {error}, and {doubt}")
+        return usable
+
+
+def _has_mig_devices(source: Source, gpus: list[Gpu]) -> bool:
+    folders = (f"{DRIVER}/capabilities/gpu{gpu.minor}/mig" for gpu in gpus if gpu.minor is not None)
+    return any(source.is_folder(f"{folder}/{name}") for folder in folders for name in source.names(folder))
+
+
+def ask_nvml(source: Source) -> list[Gpu]:
+    script = os.path.join(os.path.dirname(__file__), "nvml.py")
+    gpus = []
+    for line in source.output(["nvml"], [sys.executable, script]).splitlines():
+        if len(fields := line.split("\t")) >= 3:
+            gpus.append(Gpu(normal_address(fields[0]), fields[1], fields[2], slices=tuple(fields[3:])))
+    return sorted(gpus, key=lambda gpu: bus_order(gpu.address))
+
+
+def _visible(search: Search, gpus: list[Gpu], value: str | None) -> list[Device]:
+    if value is None:
+        # With MIG enabled, CUDA shows a process one slice and none of the whole GPUs.
+        sliced = [uuid for gpu in gpus for uuid in gpu.slices]
+        entries = sliced[:1] or [str(position) for position in range(len(gpus))]
+    else:
+        entries = [entry.strip() for entry in value.split(",")]
+    devices: list[Device] = []
+    chosen = set()
+    for entry in entries:
+        if entry.startswith(("GPU-", "MIG-")) != entries[0].startswith(("GPU-", "MIG-")):
+            break
+        match = _match(entry, gpus)
+        if match is None:
+            break
+        key, gpu, part = match
+        if key in chosen:
+            return []
+        chosen.add(key)
+        parts = len(gpu.slices) if entry.startswith("MIG-") and gpu.slices else 1
+        selector = entry if entry.startswith(("GPU-", "MIG-")) else str(key)
+        location = search.pci.locate(gpu.address)
+        devices.append(Device(len(devices), search.vendor, location, selector, gpu.model, part=part, parts=parts))
+    return devices
+
+
+def _match(entry: str, gpus: list[Gpu]) -> tuple[int | str, Gpu, int] | None:
+    """Return a key that is equal for entries that name one device, its GPU, and its place among the GPU's slices."""
+    uuids = [gpu.uuid for gpu in gpus]
+    if entry.startswith("MIG-GPU-"):
+        parents = by_uuid(entry[4:].partition("/")[0], uuids)
+        return entry, gpus[parents[0]]._replace(slices=()) if len(parents) == 1 else Gpu(None), 0
+    if entry.startswith("MIG-"):
+        slices = [(gpu, part) for gpu in gpus for part in by_uuid(entry, gpu.slices)]
+        if len(slices) == 1:
+            return entry, *slices[0]
+        return None if not gpus or any(gpu.slices for gpu in gpus) else (entry, Gpu(None), 0)
+    if entry.startswith("GPU-"):
+        positions = by_uuid(entry, uuids)
+        if not positions and not all(uuids):
+            return entry, Gpu(None), 0
+        return (positions[0], gpus[positions[0]], 0) if len(positions) == 1 else None
+    digits = re.match(r"\+?([0-9]{1,9})", entry)  # the driver reads entries as strtoul does
+    position = int(digits[1]) if digits else len(gpus)
+    return (position, gpus[position], 0) if position < len(gpus) else None
