@@ -1,0 +1,94 @@
+"""Our place in a job: the `Task` that another launcher made of us, and the `Job` whose ranks we plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
+
+from bindlaunch.errors import InputError, excerpt
+from bindlaunch.idlist import whole_number
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 29500
+MAX_LOCAL_RANKS = 4096
+
+
+class Ancestor(NamedTuple):
+    pid: int
+    name: str
+    env: Mapping[str, str]
+    cpus: frozenset[int]
+
+
+class Process(NamedTuple):
+    """All that detection may look at."""
+
+    env: Mapping[str, str]
+    cpus: frozenset[int] = frozenset()
+    pid: int = 0
+    ancestors: Callable[[], Iterable[Ancestor]] = tuple
+
+    def lineage(self, markers: Iterable[str]) -> tuple[list[Ancestor], Ancestor | None]:
+        """Return the wrappers that have these variables as we do, and the launcher above them that set them."""
+        ours = {name: self.env.get(name) for name in markers}
+        wrappers: list[Ancestor] = []
+        for ancestor in self.ancestors():
+            if any(ancestor.env.get(name) != value for name, value in ours.items()):
+                return wrappers, ancestor
+            wrappers.append(ancestor)
+        return wrappers, None
+
+    def number(self, *names: str) -> int | None:
+        """Return the first of these variables that is set."""
+        for name in names:
+            if value := self.env.get(name, "").strip():
+                number = whole_number(value)
+                if number is None:
+                    raise InputError(f"{name}={excerpt(value)} is not a whole number; correct or unset it")
+                return number
+        return None
+
+
+class Task(NamedTuple):
+    launcher: str
+    markers: tuple[str, ...]  # the variables that tell this task from its siblings
+    rank: int
+    local_rank: int
+    size: int | None = None
+    local_size: int | None = None
+    nnodes: int | None = None
+    node_rank: int | None = None
+    host_list: str = ""  # the nodes in order, in Slurm's notation
+    job_key: str | None = None  # equal in all tasks of this step, and only in them
+    step_cpus: frozenset[int] | None = None  # of all its tasks on this node, if we may use them
+    sibling_cpus: frozenset[int] | None = None  # what the other tasks are pinned to
+    pinned: bool = False  # the launcher gave this task a mask of its own
+    private_devices: bool = False  # the launcher shows each task other devices
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def alone_on_its_node(self) -> bool:
+        """Say whether every node has one task. A node with one, where others have four, does not count."""
+        return self.local_size in (1, None) and (self.nnodes is None or self.size in (self.nnodes, None))
+
+
+class Job(NamedTuple):
+    ranks: tuple[int, ...]  # the global rank of each local rank
+    world_size: int
+    nnodes: int = 1
+    node_rank: int = 0
+    master_addr: str | None = LOOPBACK
+    master_port: int = DEFAULT_PORT
+    run_id: str = "none"
+    role: str = "default"
+    physical_ids: tuple[int, ...] | None = None  # each local rank's device, where a rank table names it
+    env: tuple[tuple[str, str], ...] = ()  # further variables for every rank
+    under_torchrun: bool = False  # whose store and counters then stand
+
+
+def derived_port(job_key: str) -> int:
+    """Return a port on which tasks agree without talking. It lies below the range that the kernel hands out."""
+    number = 0
+    for byte in job_key.encode("utf-8", "replace"):
+        number = (number * 131 + byte) % 9973
+    return 20000 + number

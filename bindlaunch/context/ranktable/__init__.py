@@ -1,0 +1,1 @@
+"""Ascend rank tables: read, check, make, and find this server in them."""

@@ -1,0 +1,92 @@
+"""A task of srun. A batch script has SLURM_PROCID and SLURM_LOCALID too, but is no step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from bindlaunch.context.hostlist import count_at
+from bindlaunch.context.model import Process, Task
+from bindlaunch.errors import counted
+from bindlaunch.idlist import parse_ids, parse_mask, whole_number
+
+MARKERS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
+FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, interactive and the like
+DEVICE_BINDING = ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND")
+
+
+def read(process: Process) -> Task | None:
+    env = process.env
+    step = whole_number(env.get("SLURM_STEP_ID") or env.get("SLURM_STEPID"))
+    size = process.number("SLURM_STEP_NUM_TASKS")
+    is_step = size is not None if "SLURM_STEP_ID" not in env else step is not None and step < FIRST_SPECIAL_STEP
+    rank, local_rank = process.number("SLURM_PROCID"), process.number("SLURM_LOCALID")
+    if not is_step or rank is None or local_rank is None:
+        return None
+    size = size or process.number("SLURM_NTASKS")
+    nnodes = process.number("SLURM_STEP_NUM_NODES", "SLURM_NNODES")
+    node_rank = process.number("SLURM_NODEID") or 0
+    local_size: int | None
+    if layout := env.get("SLURM_STEP_TASKS_PER_NODE"):
+        local_size = count_at(layout, node_rank)
+    elif task_ids := env.get("SLURM_GTIDS"):
+        local_size = len(task_ids.split(","))
+    else:
+        local_size = size if nnodes == 1 else None
+    task = Task(
+        "srun",
+        MARKERS,
+        rank,
+        local_rank,
+        size,
+        local_size,
+        nnodes,
+        node_rank,
+        host_list=env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST", ""),
+        job_key=f"{env.get('SLURM_JOB_ID')}.{step}",
+        private_devices=_binds_devices(env),
+    )
+    task = _with_masks(task, process)
+    return task._replace(warnings=_small_step(task, process))
+
+
+def _binds_devices(env: Mapping[str, str]) -> bool:
+    binding = next((env[name] for name in DEVICE_BINDING if env.get(name)), None)
+    if binding is not None:
+        return "none" not in binding
+    return "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+
+
+def _with_masks(task: Task, process: Process) -> Task:
+    """Learn the step's CPUs from the list of its tasks' masks, which a shorter list repeats."""
+    kind = process.env.get("SLURM_CPU_BIND_TYPE", "mask_cpu")
+    listed = process.env.get("SLURM_CPU_BIND_LIST", "")
+    if not listed or not kind.startswith(("mask_cpu", "map_cpu")):
+        return task
+    parse = parse_ids if kind.startswith("map_cpu") else parse_mask
+    masks = [parse(entry) for entry in listed.split(",")[: task.local_size]]
+    place = task.local_rank % len(masks)
+    own = masks[place]
+    others = masks if (task.local_size or 0) > len(masks) else masks[:place] + masks[place + 1 :]
+    siblings = frozenset[int]().union(*others)
+    if process.cpus == own:
+        return task._replace(step_cpus=own | siblings, sibling_cpus=siblings, pinned=True)
+    # Something between srun and us, such as taskset, has chosen other CPUs.
+    return task._replace(sibling_cpus=siblings, pinned=process.cpus < own and not own & siblings)
+
+
+def _small_step(task: Task, process: Process) -> tuple[str, ...]:
+    granted = len(task.step_cpus or process.cpus)
+    in_step = process.number("SLURM_CPUS_ON_NODE") or 0
+    if not task.local_size or not granted or (task.step_cpus is None and (task.pinned or granted < in_step)):
+        return ()
+    allocated = (process.number("SLURM_CPUS_PER_TASK") or 0) * task.local_size
+    # Steps that run side by side, or on some of the job's nodes, are small on purpose.
+    whole_job = task.size == process.number("SLURM_NTASKS") and task.nnodes == process.number("SLURM_JOB_NUM_NODES")
+    if whole_job and granted <= 2 * task.local_size and (cpus := process.env.get("SLURM_JOB_CPUS_PER_NODE")):
+        allocated = allocated or count_at(cpus, task.node_rank or 0)
+    if granted * 2 > allocated or allocated < 2 * task.local_size:
+        return ()
+    return (
+        f"this step has {counted(granted, 'CPU')} of the {allocated} that the job holds on this node; "
+        f"give srun --cpus-per-task={allocated // task.local_size}, which it does not always inherit",
+    )
