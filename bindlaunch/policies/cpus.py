@@ -1,0 +1,160 @@
+"""The `--cpu` policies."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bindlaunch.errors import PlacementError, counted
+from bindlaunch.idlist import format_ids
+from bindlaunch.policies.dealing import Homes, grouped
+from bindlaunch.policies.plan import Notes
+from bindlaunch.policies.request import BindMap, Placement
+from bindlaunch.policies.shares import Shares
+from bindlaunch.topology.model import Core, Device, Topology
+
+
+class Seat(NamedTuple):
+    cores: Sequence[Core]  # each with only the CPUs that the rank gets
+    memory_nodes: frozenset[int]  # where its memory should lie
+    reason: str
+
+
+def granted_cores(topology: Topology, placement: Placement) -> list[Core]:
+    allowed = topology.grant.cpus
+    if placement.cpu_list is not None:
+        allowed &= placement.cpu_list
+    cores = narrowed(topology.cores, allowed)
+    if not cores and placement.cpu_list is not None and topology.grant.cpus:
+        raise PlacementError(
+            f"--cpu-list {format_ids(placement.cpu_list)} leaves no CPU: this job may use "
+            f"{format_ids(topology.grant.cpus)}; name some of those"
+        )
+    if not cores:
+        raise PlacementError("this job may use no CPU that is online; check its affinity mask and its cpuset")
+    return cores
+
+
+def narrowed(cores: Sequence[Core], allowed: frozenset[int]) -> list[Core]:
+    return [
+        core if allowed.issuperset(core.cpus) else core._replace(cpus=tuple(cpu for cpu in core.cpus if cpu in allowed))
+        for core in cores
+        if not allowed.isdisjoint(core.cpus)
+    ]
+
+
+def place_cpus(
+    topology: Topology, placement: Placement, devices: Sequence[Sequence[Device]], notes: Notes
+) -> list[Seat]:
+    granted = granted_cores(topology, placement)
+    shares = Shares(topology, placement, granted, devices)
+    if any(held and not homes for held, homes in zip(devices, shares.homes)) and len(shares.distances.sockets) > 1:
+        notes.warn(
+            "the machine does not say which NUMA node some devices are on, so their ranks split it evenly, a guess"
+        )
+    seats = _seats(placement, granted, shares, notes)
+    if placement.no_hyperthreads or placement.cpu == "exclusive,nosmt":
+        return [seat._replace(cores=[core._replace(cpus=core.cpus[:1]) for core in seat.cores]) for seat in seats]
+    return seats
+
+
+def _seats(placement: Placement, granted: list[Core], shares: Shares, notes: Notes) -> list[Seat]:
+    policy, ranks = placement.cpu, len(shares.homes)
+    exclusive = policy in ("auto", "exclusive", "exclusive,nosmt")
+    if placement.cores_per_rank and not exclusive:
+        raise PlacementError("--cores-per-rank gives each rank cores of its own; leave it out, or use --cpu exclusive")
+    if isinstance(policy, BindMap):
+        from bindlaunch.policies.mapfile import mapped_cores
+
+        return [_seat(mapped_cores(policy, rank, granted), f"from {policy.path}") for rank in range(ranks)]
+    attempt = Notes()
+    own = shares.exclusive(attempt)
+    if exclusive and all(own):
+        notes.warnings.update(attempt.warnings)
+        notes.remarks.update(attempt.remarks)
+        if any(homes and not any(core.node in homes for core in cores) for cores, homes in zip(own, shares.homes)):
+            notes.warn("this job has too few cores on some devices' NUMA nodes, so their ranks get the nearest others")
+        return [_seat(cores, _own_reason(cores, homes)) for cores, homes in zip(own, shares.homes)]
+    if exclusive and (policy != "auto" or placement.cores_per_rank):
+        raise _shortage(placement, granted, own)
+    if policy == "auto":
+        notes.warn(f"{ranks} ranks must share cores: this job may use {_describe(granted)}")
+    # Without a device, a rank is at home where its share would lie.
+    anchors = [cores or [granted[rank * len(granted) // ranks]] for rank, cores in enumerate(own)]
+    if policy == "l3":
+        return [_cache_seat(granted, cores, homes) for cores, homes in zip(anchors, shares.homes)]
+    domain = "socket" if policy == "socket" else "node"
+    homes_of = [homes or _mostly_on(cores) for cores, homes in zip(anchors, shares.homes)]
+    if policy == "off":
+        return [Seat(granted, frozenset(homes), "not bound") for homes in homes_of]
+    if domain == "socket":
+        sockets = [
+            frozenset(socket for node in homes for socket in shares.distances.sockets[node])
+            or frozenset([Counter(core.socket for core in cores).most_common(1)[0][0]])
+            for cores, homes in zip(anchors, shares.homes)
+        ]
+        areas = [[core for core in granted if core.socket in wanted] for wanted in sockets]
+    else:
+        by_node = grouped(granted, lambda core: core.node)
+        areas = [
+            [core for node in dict.fromkeys(homes or [None]) for core in by_node.get(node, ())] for homes in homes_of
+        ]
+    return [_area_seat(domain, area, homes, granted, shares, notes) for area, homes in zip(areas, homes_of)]
+
+
+def _seat(cores: Sequence[Core], reason: str) -> Seat:
+    return Seat(cores, frozenset(core.node for core in cores if core.node is not None), reason)
+
+
+def _mostly_on(cores: Sequence[Core]) -> Homes:
+    node = Counter(core.node for core in cores).most_common(1)[0][0]
+    return () if node is None else (node,)
+
+
+def _area_seat(domain: str, area: list[Core], homes: Homes, granted: list[Core], shares: Shares, notes: Notes) -> Seat:
+    if not area:
+        notes.warn(f"this job has no core on some devices' {domain}s, so their ranks get the nearest others")
+        nearest = min(granted, key=lambda core: shares.distances.key(homes, core.node))
+        area = [core for core in granted if getattr(core, domain) == getattr(nearest, domain)]
+    places = {place for core in area if (place := getattr(core, domain)) is not None}
+    return _seat(area, f"all of {domain} {format_ids(places)}" if places else "the cores that are on no node")
+
+
+def _cache_seat(granted: list[Core], share: list[Core], homes: Homes) -> Seat:
+    local = [core for core in share if core.node in homes] or share
+    cache = Counter(core.l3 for core in local).most_common(1)[0][0]
+    if cache is None:
+        raise PlacementError("--cpu l3: this machine reports no L3 cache; use --cpu exclusive or --cpu node")
+    return _seat([core for core in granted if core.l3 == cache], "one L3 cache")
+
+
+def _own_reason(cores: Sequence[Core], homes: Homes) -> str:
+    near = [core for core in cores if core.node in homes]
+    far = [core for core in cores if core.node not in homes]
+    parts = []
+    for group, place in ((near, "its device's node"), (far, "node")):
+        nodes = format_ids(core.node for core in group if core.node is not None)
+        if group:
+            parts.append(counted(len(group), "core") + (f" on {place} {nodes}" if nodes else ""))
+    return ", ".join(parts)
+
+
+def _describe(cores: list[Core]) -> str:
+    return f"{counted(len(cores), 'core')} (CPUs {format_ids(cpu for core in cores for cpu in core.cpus)})"
+
+
+def _shortage(placement: Placement, granted: list[Core], shares: list[list[Core]]) -> PlacementError:
+    ranks, each = len(shares), placement.cores_per_rank or 1
+    wish = f"cannot give {counted(ranks, 'rank')} {counted(each, 'core')} each"
+    if ranks * each <= len(granted):
+        limit = f"--scope {placement.scope}" if placement.scope in ("node", "socket") else f"--share {placement.share}"
+        return PlacementError(
+            f"{wish} within {limit}: local rank {shares.index([])} finds too few there among the "
+            f"{_describe(granted)} that this job may use; use --scope machine --share grant"
+        )
+    if placement.cores_per_rank and len(granted) >= ranks:
+        way_out = f"ask for --cores-per-rank {len(granted) // ranks} or fewer"
+    else:
+        way_out = f"start {counted(len(granted), 'rank')} or fewer, or let them share cores with --cpu node"
+    return PlacementError(f"{wish}: this job may use {_describe(granted)}; {way_out}")

@@ -1,0 +1,113 @@
+"""How many ranks there are, which devices each has, and how it is told."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from bindlaunch.context.model import Job
+from bindlaunch.errors import PlacementError, counted
+from bindlaunch.idlist import format_ids
+from bindlaunch.policies.cpus import granted_cores
+from bindlaunch.policies.plan import Notes
+from bindlaunch.policies.request import Placement
+from bindlaunch.topology.model import Device, Topology
+
+
+class Holding(NamedTuple):
+    devices: tuple[Device, ...]
+    ids: tuple[int, ...]  # their numbers under the rank's visibility variables
+    env: Mapping[str, str]
+
+
+def job_devices(topology: Topology, placement: Placement) -> Sequence[Device]:
+    if placement.devices is None:
+        return topology.devices
+    by_index = {device.index: device for device in topology.devices}
+    if missing := [index for index in placement.devices if index not in by_index]:
+        if not by_index:
+            raise _no_devices(topology, "--devices")
+        raise PlacementError(
+            f"--devices: there is no device {format_ids(missing)}; this job sees {format_ids(by_index)}, "
+            "counted within its visibility variables"
+        )
+    indexes = sorted(placement.devices) if topology.runtime.ascending_only else placement.devices
+    return [by_index[index] for index in indexes]
+
+
+def count_ranks(topology: Topology, placement: Placement) -> int:
+    wanted = placement.nproc_per_node or 1
+    if isinstance(wanted, int):
+        return wanted
+    if wanted in ("auto", "gpu"):
+        devices = job_devices(topology, placement)
+        if wanted == "gpu" and not devices:
+            raise _no_devices(topology, "--nproc-per-node gpu")
+        return max(1, len(devices) // (placement.devices_per_rank or 1))
+    cores = granted_cores(topology, placement)
+    return len(cores if wanted == "cpu" else {core.node if wanted == "numa" else core.socket for core in cores})
+
+
+def hold_devices(topology: Topology, placement: Placement, job: Job, notes: Notes) -> list[Holding]:
+    devices, ranks = job_devices(topology, placement), len(job.ranks)
+    isolate = placement.isolate_devices or placement.virtual_local_rank
+    if not devices:
+        if placement.devices_per_rank or placement.isolate_devices:
+            raise _no_devices(topology, "--devices-per-rank" if placement.devices_per_rank else "--isolate-devices")
+        if job.physical_ids:
+            notes.warn("no NPU can be seen here, so the rank table's device ids are taken on trust")
+        return [Holding((), (0 if isolate else number,), {}) for number in job.physical_ids or range(ranks)]
+    held = (
+        _by_table(devices, job.physical_ids, notes) if job.physical_ids else _in_turn(devices, placement, ranks, notes)
+    )
+    if placement.devices and [device.index for device in devices] != list(placement.devices):
+        notes.warn(f"{devices[0].vendor} devices can only be used in rising order, so --devices is sorted")
+    holdings = []
+    for own in held:
+        visible: Sequence[Device] | None = own if isolate else devices if placement.devices else None
+        env = {}
+        if visible is None:
+            ids = tuple(device.index for device in own)
+        else:
+            if topology.runtime.ascending_only:
+                visible = sorted(visible)
+            ids = tuple(visible.index(device) for device in own)
+            selection = ",".join(device.selector for device in visible)
+            env = dict.fromkeys(topology.runtime.visibility_variables, selection)
+        holdings.append(Holding(own, ids, env))
+    return holdings
+
+
+def _in_turn(devices: Sequence[Device], placement: Placement, ranks: int, notes: Notes) -> list[tuple[Device, ...]]:
+    each = placement.devices_per_rank or (len(devices) if ranks == 1 and placement.nproc_per_node is None else 1)
+    if each > len(devices):
+        raise PlacementError(
+            f"--devices-per-rank {each}: this job has {counted(len(devices), 'device')}; ask for fewer"
+        )
+    if ranks * each > len(devices):
+        wish = f"{ranks} ranks" + (f" of {each} devices" if each > 1 else "")
+        notes.warn(f"{wish} share {counted(len(devices), 'device')}; each rank should use DEVICE_ID, not LOCAL_RANK")
+    return [tuple(devices[(rank * each + step) % len(devices)] for step in range(each)) for rank in range(ranks)]
+
+
+def _by_table(devices: Sequence[Device], physical_ids: Sequence[int], notes: Notes) -> list[tuple[Device, ...]]:
+    by_id = {device.index if device.physical_id is None else device.physical_id: device for device in devices}
+    if missing := [number for number in physical_ids if number not in by_id]:
+        raise PlacementError(
+            f"the rank table names device_id {format_ids(missing)}, but this job can use the physical devices "
+            f"{format_ids(by_id)}; make a table for those with `bindlaunch ranktable new`"
+        )
+    if any(by_id[number].index != number for number in physical_ids):
+        pairs = ", ".join(f"{number} is {by_id[number].index}" for number in physical_ids)
+        notes.remark(f"the table's physical ids have other numbers in this job: {pairs}")
+    return [(by_id[number],) for number in physical_ids]
+
+
+def _no_devices(topology: Topology, option: str) -> PlacementError:
+    if topology.notes:
+        cause = topology.notes[-1]
+    elif topology.cards:
+        cause = f"the machine has {len(topology.cards)}, but a visibility variable or the container hides them"
+    else:
+        cause = "the machine has none"
+    return PlacementError(f"{option} needs an accelerator, and this job can use none ({cause}); leave the option out")

@@ -1,0 +1,61 @@
+"""The Plan: the only truth for a dry run, a launch and a check."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from bindlaunch.topology.model import Device, Nic
+
+
+class Memory(NamedTuple):
+    policy: str = "off"  # or preferred, node, interleave
+    nodes: tuple[int, ...] = ()
+
+
+class RankPlan(NamedTuple):
+    rank: int
+    local_rank: int
+    cpus: tuple[int, ...]
+    memory: Memory
+    devices: tuple[Device, ...]
+    device_ids: tuple[int, ...]  # what the rank itself hands to set_device
+    nics: tuple[Nic, ...]
+    cores: int  # how many it can keep busy
+    reason: str
+    env: Mapping[str, str]  # only what bindlaunch sets
+    argv: tuple[str, ...] = ()
+    folder: str | None = None
+    helper: str | None = None  # the name of a process that serves the ranks and is none itself
+
+    @property
+    def name(self) -> str:
+        return self.helper or f"rank {self.rank}"
+
+
+class Plan(NamedTuple):
+    ranks: tuple[RankPlan, ...]
+    world_size: int
+    nnodes: int = 1
+    binder: str = "native"
+    warnings: tuple[str, ...] = ()  # something is not as asked, which a launch says
+    remarks: tuple[str, ...] = ()  # for whoever reads the plan
+    helpers: tuple[RankPlan, ...] = ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.warnings, *self.remarks)
+
+
+class Notes:
+    """Collects a plan's warnings and remarks, each once."""
+
+    def __init__(self) -> None:
+        self.warnings: dict[str, None] = {}
+        self.remarks: dict[str, None] = {}
+
+    def warn(self, text: str) -> None:
+        self.warnings[text] = None
+
+    def remark(self, text: str) -> None:
+        self.remarks[text] = None

@@ -1,0 +1,109 @@
+"""Apply the policies in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from bindlaunch.context.model import Job
+from bindlaunch.errors import PlacementError
+from bindlaunch.idlist import format_ids
+from bindlaunch.policies.cpus import place_cpus
+from bindlaunch.policies.devices import Holding, hold_devices
+from bindlaunch.policies.environment import PLANNED_CPUS, fill, fill_words, identity_variables, placeholders
+from bindlaunch.policies.memory import place_memory
+from bindlaunch.policies.nics import candidates, nic_variables, place_nics
+from bindlaunch.policies.plan import Notes, Plan, RankPlan
+from bindlaunch.policies.request import Command, Placement
+from bindlaunch.policies.threads import rebinding_warning, thread_variables, usable_cores
+from bindlaunch.topology.model import Topology
+
+
+def plan_node(
+    topology: Topology, placement: Placement, job: Job, command: Command, inherited: Mapping[str, str]
+) -> Plan:
+    """Plan all of this node's ranks. `inherited` is the environment that they start from."""
+    notes = Notes()
+    holdings = hold_devices(topology, placement, job, notes)
+    ranks = place(topology, placement, holdings, len(job.ranks), inherited, notes)
+    return finish(topology, placement, job, command, ranks, inherited, notes)
+
+
+def place(
+    topology: Topology,
+    placement: Placement,
+    holdings: list[Holding],
+    local_size: int,
+    inherited: Mapping[str, str],
+    notes: Notes,
+) -> list[RankPlan]:
+    """Give each holder of devices its cores, memory, adapters and threads. It has no identity or command yet."""
+    devices = [holding.devices for holding in holdings]
+    seats = place_cpus(topology, placement, devices, notes)
+    if placement.cpu == "off" and placement.mem is None and not any(devices):
+        placement = placement._replace(mem="off")  # a rank that roams and has no device is near no memory
+    memories = place_memory(topology, placement, seats, notes)
+    adapters = place_nics(topology, placement, devices, seats, inherited, notes)
+    quota = topology.grant.cpu_quota
+    cores = usable_cores(seats, quota and quota / local_size)
+    shared = {}
+    if placement.ib_devices:
+        verbs = [
+            nic for nic in candidates(topology, placement, inherited, notes) if nic.kind not in ("slingshot", "efa")
+        ]
+        shared = {"NCCL_IB_HCA": "=" + ",".join(nic.label for nic in verbs)} if verbs else {}
+    if placement.cpu != "off" and (warning := rebinding_warning(inherited)):
+        notes.warn(warning)
+    ranks = []
+    for number, (holding, seat, memory, (nics, why)) in enumerate(zip(holdings, seats, memories, adapters)):
+        cpus = tuple(sorted(cpu for core in seat.cores for cpu in core.cpus))
+        defaults = {**(dict(topology.runtime.defaults) if holding.devices else {}), **shared, **nic_variables(nics)}
+        for name in defaults.keys() & inherited.keys():
+            if defaults.pop(name) != inherited[name]:
+                notes.remark(f"{name} was set already and is kept")
+        threads = thread_variables(
+            placement, cores[number], bool(holding.devices), local_size == 1 and not quota, inherited
+        )
+        env = {**holding.env, **defaults, **threads, PLANNED_CPUS: format_ids(cpus)}
+        reason = "; ".join(filter(None, (seat.reason, why)))
+        ranks.append(
+            RankPlan(number, number, cpus, memory, holding.devices, holding.ids, nics, cores[number], reason, env)
+        )
+    return ranks
+
+
+def finish(
+    topology: Topology,
+    placement: Placement,
+    job: Job,
+    command: Command,
+    placed: list[RankPlan],
+    inherited: Mapping[str, str],
+    notes: Notes,
+) -> Plan:
+    """Make placed ranks members of `job` that run `command`."""
+    ranks = []
+    for rank in placed:
+        env = {**identity_variables(job, rank.local_rank, rank.device_ids[0], inherited), **rank.env}
+        if job.physical_ids or any(device.vendor == "ascend" for device in rank.devices):
+            env.update(ASCEND_DEVICE_ID=env["DEVICE_ID"], DEVICE_NUM=env["LOCAL_WORLD_SIZE"])
+        if placement.virtual_local_rank:
+            env["LOCAL_RANK"] = "0"
+        rank = rank._replace(rank=job.ranks[rank.local_rank], env=MappingProxyType(env))
+        values = placeholders(rank, job.world_size)
+        passed = [f"{command.local_rank_arg}={env['LOCAL_RANK']}"] if command.local_rank_arg and command.program else []
+        arguments = fill_words(command.arguments, values) if command.expand else command.arguments
+        folder = command.rank_dir and fill(command.rank_dir, values)
+        ranks.append(rank._replace(argv=(*command.program, *passed, *arguments), folder=folder))
+    if command.rank_dir:
+        _check_folders(command.rank_dir, job, ranks, notes)
+    warnings = (*topology.notes, *notes.warnings)
+    return Plan(tuple(ranks), job.world_size, job.nnodes, placement.binder, warnings, tuple(notes.remarks))
+
+
+def _check_folders(pattern: str, job: Job, ranks: list[RankPlan], notes: Notes) -> None:
+    varies = any(f"{{{name}}}" in pattern for name in ("rank", "local_rank", "device_id", "device_ids"))
+    if len({rank.folder for rank in ranks}) < len(ranks) or (len(job.ranks) > 1 and not varies):
+        raise PlacementError(f"--rank-dir {pattern} would give two ranks one folder; put {{rank}} in it")
+    if job.nnodes > 1 and "{rank}" not in pattern:
+        notes.warn(f"--rank-dir {pattern} is the same on every node; on a shared file system, put {{rank}} in it")

@@ -1,0 +1,158 @@
+"""Each rank's exclusive share of the cores: `--share`, `--scope` and `--cores-per-rank`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from bindlaunch.errors import counted
+from bindlaunch.policies.dealing import Distances, Homes, apportion, deal, grouped, split
+from bindlaunch.policies.plan import Notes
+from bindlaunch.policies.request import Placement
+from bindlaunch.topology.model import Core, Device, Topology
+
+WHOLE_MACHINE = 0.9  # of its cores; sites keep a few for the system
+
+
+class Shares:
+    def __init__(
+        self, topology: Topology, placement: Placement, granted: list[Core], devices: Sequence[Sequence[Device]]
+    ) -> None:
+        self._topology, self._placement, self._granted, self._devices = topology, placement, granted, devices
+        self.distances = Distances(topology)
+        self.homes = [self._homes(*(device.location.node for device in held)) for held in devices]
+
+    def exclusive(self, notes: Notes) -> list[list[Core]]:
+        """Return cores for each rank that no other has. A rank for which they do not suffice has too few or none."""
+        placement = self._placement
+        whole = len(self._granted) >= WHOLE_MACHINE * len(self._topology.cores)
+        on_cards = all(held and all(device.location.pci for device in held) for held in self._devices)
+        if not on_cards or placement.share == "grant" or (placement.share == "auto" and not whole):
+            return self._sized(self._of_grant())
+        own = self._of_devices(whole)
+        shares = self._sized(own if placement.cores_per_rank else self._up_to_quota(own, notes))
+        if not all(shares) and placement.share == "auto":
+            shares = self._sized(self._of_grant())
+            if all(shares):
+                notes.warn(
+                    "some devices have no core to themselves, so jobs on other devices may share this job's cores"
+                )
+        elif placement.cores_per_rank and placement.cores_per_rank > min(map(len, own)):
+            notes.remark(
+                "--cores-per-rank exceeds a device's share, so jobs on other devices may share this job's cores"
+            )
+        elif (idle := len(self._granted) - sum(map(len, shares))) and not placement.cores_per_rank:
+            notes.remark(
+                f"{idle} of {len(self._granted)} cores stay idle: they belong to other devices or are far from these; "
+                "--share grant deals them out too"
+            )
+        return shares
+
+    def _homes(self, *nodes: int | None) -> Homes:
+        return tuple(home for home in map(self.distances.home, nodes) if home is not None)
+
+    def _of_grant(self) -> list[list[Core]]:
+        scope = self._placement.scope
+        if scope == "auto" and not any(self._devices):
+            scope = {"numa": "node", "socket": "socket"}.get(str(self._placement.nproc_per_node), scope)
+        if scope in ("auto", "machine"):
+            return deal(self._granted, self.homes, self.distances)
+        seats = [(rank, homes[at : at + 1]) for rank, homes in enumerate(self.homes) for at in range(len(homes) or 1)]
+        shares: list[list[Core]] = [[] for _ in self.homes]
+        for (rank, _), cores in zip(seats, self._within(scope, self._granted, [home for _, home in seats])):
+            shares[rank] += cores
+        return shares
+
+    def _of_devices(self, whole: bool) -> list[list[Core]]:
+        """Deal to every card of the machine, used or not, so that jobs on different cards never meet."""
+        cards, scope = self._topology.cards, self._placement.scope
+        homes = [self._homes(card.node) for card in cards]
+        if scope == "auto":
+            scope = "socket" if all(homes) else "machine"
+        dealt = self._within(scope, self._granted if whole else list(self._topology.cores), homes)
+        granted = {cpu: core for core in self._granted for cpu in core.cpus}
+        of_card = {
+            card.pci: list(dict.fromkeys(granted[cpu] for core in cores for cpu in core.cpus if cpu in granted))
+            for card, cores in zip(cards, dealt)
+        }
+        home_of = {card.pci: home for card, home in zip(cards, homes)}
+        users: dict[tuple[str | None, int, int], list[int]] = {}
+        for rank, held in enumerate(self._devices):
+            for device in held:
+                users.setdefault((device.location.pci, device.parts, device.part), []).append(rank)
+        shares: list[list[Core]] = [[] for _ in self._devices]
+        for (pci, parts, part), ranks in users.items():
+            home = [home_of[pci]]
+            of_part = deal(of_card[pci], home * parts, self.distances)[part]
+            for rank, cores in zip(ranks, deal(of_part, home * len(ranks), self.distances)):
+                shares[rank] += cores
+        return shares
+
+    def _within(self, scope: str, cores: list[Core], homes: list[Homes]) -> list[list[Core]]:
+        """Deal each node's or socket's cores among those at home there."""
+        if scope == "machine" or (any(homes) and not all(homes)):
+            return deal(cores, homes, self.distances)
+        if any(homes):
+            pools = grouped(cores, lambda core: self._pool(scope, core.node, core.socket))
+            places = [self._pool(scope, nodes[0]) for nodes in homes]
+        else:
+            pools = grouped(cores, lambda core: core.node if scope == "node" else core.socket)
+            places = [list(pools)[place] for place in apportion([len(pool) for pool in pools.values()], len(homes))]
+        members: dict[int | None, list[int]] = {}
+        for claimant, place in enumerate(places):
+            members.setdefault(place, []).append(claimant)
+        shares: list[list[Core]] = [[] for _ in homes]
+        for place, claimants in members.items():
+            pool, at_home = pools.get(place, []), [homes[claimant] for claimant in claimants]
+            dealt = deal(pool, at_home, self.distances) if any(at_home) else split(pool, len(claimants))
+            for claimant, share in zip(claimants, dealt):
+                shares[claimant] = share
+        return shares
+
+    def _pool(self, scope: str, node: int | None, socket: int | None = None) -> int | None:
+        if scope == "node":
+            return node
+        return socket if node is None else min(self.distances.sockets[node])
+
+    def _up_to_quota(self, shares: list[list[Core]], notes: Notes) -> list[list[Core]]:
+        quota = self._topology.grant.cpu_quota
+        cpus = sum(len(core.cpus) for share in shares for core in share)
+        if not quota or quota <= cpus or self._placement.share != "auto" or not all(shares):
+            return shares
+        threads = max(len(core.cpus) for core in self._granted)
+        widened = self._widened(shares, -int(-quota // (threads * len(shares))))
+        if added := sum(map(len, widened)) - sum(map(len, shares)):
+            notes.remark(
+                f"the quota of {quota:g} CPUs exceeds the devices' share, which grows by {counted(added, 'core')}"
+            )
+        return widened
+
+    def _sized(self, shares: list[list[Core]]) -> list[list[Core]]:
+        wanted = self._placement.cores_per_rank
+        if not wanted:
+            return shares
+        trimmed = [self._best_first(share, homes)[:wanted] for share, homes in zip(shares, self.homes)]
+        widened = self._widened(trimmed, wanted)
+        return [share if len(share) == wanted else [] for share in widened]
+
+    def _best_first(self, cores: list[Core], homes: Homes) -> list[Core]:
+        in_cache = Counter(core.l3 for core in cores)
+        return sorted(cores, key=lambda core: (self.distances.key(homes, core.node), not core.fast, -in_cache[core.l3]))
+
+    def _widened(self, shares: list[list[Core]], wanted: int) -> list[list[Core]]:
+        """Add the nearest idle cores that the scope allows, the same number to each rank if they run short."""
+        scope, taken = self._placement.scope, {core for share in shares for core in share}
+        level = min(wanted, len(self._granted) // len(shares))
+        widened = []
+        for share, homes in zip(shares, self.homes):
+            added = []
+            if len(share) < level:
+                near = homes or self._homes(*(core.node for core in share[:1]))
+                idle = [core for core in self._granted if core not in taken]
+                if scope in ("node", "socket"):
+                    pools = {self._pool(scope, node) for node in near}
+                    idle = [core for core in idle if self._pool(scope, core.node, core.socket) in pools]
+                added = self._best_first(idle, near)[: level - len(share)]
+                taken.update(added)
+            widened.append(share + added)
+        return widened

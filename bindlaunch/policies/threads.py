@@ -1,0 +1,54 @@
+"""How many threads a rank can keep busy, and the inherited settings that would undo its binding."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from bindlaunch.policies.cpus import Seat
+from bindlaunch.policies.request import Placement
+
+# Beside an accelerator the cores are for data loaders and communication; idle OpenMP threads spin on them.
+THREADS_BESIDE_A_DEVICE = 4
+# variable: the starts of its harmless values
+REBINDING_VARIABLES = {
+    "OMP_PROC_BIND": ("false",),
+    "OMP_PLACES": (),
+    "GOMP_CPU_AFFINITY": (),
+    "KMP_AFFINITY": ("disabled", "none"),
+    "NCCL_IGNORE_CPU_AFFINITY": ("0",),
+    "CPU_AFFINITY_CONF": ("0",),
+    "ACCELERATE_CPU_AFFINITY": ("0", "false"),
+}
+
+
+def usable_cores(seats: Sequence[Seat], quota_each: float | None) -> list[int]:
+    """Divide each core among the ranks that share it, and keep each rank within its part of the quota."""
+    users = Counter(core.cpus[0] for seat in seats for core in seat.cores)
+    shares = [sum(1 / users[core.cpus[0]] for core in seat.cores) for seat in seats]
+    return [max(1, int(min(share, quota_each or share) + 1e-9)) for share in shares]
+
+
+def thread_variables(
+    placement: Placement, cores: int, has_device: bool, lone: bool, inherited: Mapping[str, str]
+) -> dict[str, str]:
+    if isinstance(placement.threads, int):
+        return {"OMP_NUM_THREADS": str(placement.threads)}
+    if placement.threads == "off" or lone or inherited.get("OMP_NUM_THREADS"):
+        return {}
+    return {"OMP_NUM_THREADS": str(min(cores, THREADS_BESIDE_A_DEVICE) if has_device else cores)}
+
+
+def rebinding_warning(inherited: Mapping[str, str]) -> str | None:
+    harmful = [
+        f"{name}={inherited[name]}"
+        for name, harmless in REBINDING_VARIABLES.items()
+        if inherited.get(name) and not inherited[name].lower().startswith(harmless)
+        if name != "OMP_PLACES" or inherited.get("OMP_PROC_BIND", "").lower() != "false"
+    ]
+    if not harmful:
+        return None
+    return (
+        f"{' '.join(harmful)} makes each rank pin its threads anew, often its main thread and data loaders to one CPU; "
+        f"unset {'it' if len(harmful) == 1 else 'them'} to keep the binding"
+    )
