@@ -1,0 +1,1 @@
+"""Make a plan true: bind, spawn, supervise and relay output."""

@@ -1,0 +1,67 @@
+"""Bind a rank before it execs, so that every thread and page that it will ever have inherits the binding."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from bindlaunch.errors import LaunchError
+from bindlaunch.idlist import format_ids
+from bindlaunch.launch import kernel
+from bindlaunch.launch.programs import find_program
+from bindlaunch.policies.binders import binder_words
+from bindlaunch.policies.plan import Memory, Plan, RankPlan
+
+
+def bind(rank: RankPlan, binder: str) -> None:
+    """Bind this process, as far as the binder's own program will not."""
+    if binder == "native" and os.sched_getaffinity(0) != set(rank.cpus):
+        os.sched_setaffinity(0, rank.cpus)
+    if binder != "numactl" and rank.memory.policy != "off":
+        kernel.set_memory_policy(*rank.memory)
+
+
+def feasible(plan: Plan, memory_was_asked_for: bool) -> Plan:
+    """Return the plan as far as this kernel and container allow it, having tried its memory policy on ourselves."""
+    if plan.binder != "native" and not find_program(plan.binder):
+        raise LaunchError(f"--binder {plan.binder}: that program is not installed; use --binder native")
+    widest = max(plan.ranks, key=lambda rank: len(rank.memory.nodes))
+    if widest.memory.policy == "off":
+        return plan
+    try:
+        _try(widest, plan.binder)
+        return plan
+    except OSError as error:
+        refusal = error
+    if refusal.errno == errno.EINVAL and widest.memory.policy == "preferred" and len(widest.memory.nodes) > 1:
+        ranks = [
+            rank._replace(memory=Memory("local", rank.memory.nodes)) if len(rank.memory.nodes) > 1 else rank
+            for rank in plan.ranks
+        ]
+        note = (
+            f"this {'system' if plan.binder == 'numactl' else 'kernel'} cannot prefer several NUMA nodes at once, "
+            "so each page goes to the node of the core that first touches it"
+        )
+        return plan._replace(ranks=tuple(ranks), warnings=(*plan.warnings, note))
+    if memory_was_asked_for:
+        raise LaunchError(
+            f"--mem {widest.memory.policy}: a memory policy for node {format_ids(widest.memory.nodes)} is refused here "
+            f"({refusal.strerror}); give the container the SYS_NICE capability, or use --mem off"
+        )
+    plan = plan._replace(ranks=tuple(rank._replace(memory=Memory()) for rank in plan.ranks))
+    if refusal.errno == errno.ENOSYS and not os.path.isdir("/sys/devices/system/node"):
+        return plan  # a kernel without NUMA has nothing to bind
+    note = (
+        f"memory policy is refused here ({refusal.strerror}), so CPUs are bound and memory is not; "
+        "give the container the SYS_NICE capability, or use --mem off"
+    )
+    return plan._replace(warnings=(*plan.warnings, note))
+
+
+def _try(rank: RankPlan, binder: str) -> None:
+    kernel.try_memory_policy(*rank.memory)
+    if binder == "numactl" and rank.memory.policy == "preferred" and len(rank.memory.nodes) > 1:
+        import subprocess
+
+        if subprocess.run([*binder_words(rank, binder), "true"], capture_output=True).returncode:
+            raise OSError(errno.EINVAL, "numactl is older than 2.0.15")

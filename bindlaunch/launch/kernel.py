@@ -1,0 +1,102 @@
+"""The system calls that Python's standard library lacks. Each raises OSError."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import sys
+from collections.abc import Collection, Iterable
+
+MODES = {"off": 0, "preferred": 1, "node": 2, "interleave": 3, "local": 4}
+PREFERRED_MANY = 5  # since Linux 5.15
+_GENERIC = {"set_mempolicy": 237, "get_mempolicy": 236, "migrate_pages": 238}
+SYSTEM_CALLS = {
+    "x86_64": {"set_mempolicy": 238, "get_mempolicy": 239, "migrate_pages": 256},
+    "ppc64le": {"set_mempolicy": 261, "get_mempolicy": 260, "migrate_pages": 258},
+    "aarch64": _GENERIC,
+    "loongarch64": _GENERIC,
+    "riscv64": _GENERIC,
+}
+MAX_NODES = 1024
+WORD_BITS = 8 * ctypes.sizeof(ctypes.c_ulong)
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+SIGNAL_INFO_BYTES = 128
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int) -> int:
+    if result == -1:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number))
+    return result
+
+
+def _bit_mask(bits: Iterable[int]) -> ctypes.Array[ctypes.c_ulong]:
+    mask = (ctypes.c_ulong * (MAX_NODES // WORD_BITS))()
+    for bit in bits:
+        mask[bit // WORD_BITS] |= 1 << bit % WORD_BITS
+    return mask
+
+
+def _system_call(name: str, *arguments: object) -> int:
+    numbers = SYSTEM_CALLS.get(os.uname().machine) if WORD_BITS == 64 else None
+    if numbers is None:
+        raise OSError(errno.ENOSYS, "this processor's system calls are unknown to bindlaunch")
+    values = [ctypes.c_long(value) if isinstance(value, int) else value for value in (numbers[name], *arguments)]
+    return _checked(_libc.syscall(*values))
+
+
+def set_memory_policy(policy: str, nodes: Collection[int]) -> None:
+    """Set the policy of this thread, which its children and the program that it execs inherit."""
+    mode = PREFERRED_MANY if policy == "preferred" and len(nodes) > 1 else MODES[policy]
+    # The kernel reads one bit fewer than it is told.
+    _system_call("set_mempolicy", mode, _bit_mask(() if policy == "local" else nodes), MAX_NODES + 1)
+
+
+def try_memory_policy(policy: str, nodes: Collection[int]) -> None:
+    """Raise what `set_memory_policy` would, and leave the policy as it is."""
+    mode, mask = ctypes.c_int(0), _bit_mask(())
+    try:
+        _system_call("get_mempolicy", ctypes.byref(mode), mask, MAX_NODES + 1, 0, 0)
+    except OSError:
+        mode = ctypes.c_int(0)
+    set_memory_policy(policy, nodes)
+    _system_call("set_mempolicy", mode.value, mask, MAX_NODES + 1)
+
+
+def move_pages(sources: Iterable[int], targets: Iterable[int]) -> None:
+    _system_call("migrate_pages", 0, MAX_NODES + 1, _bit_mask(sources), _bit_mask(targets))
+
+
+def _prctl(option: int, value: int) -> None:
+    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def adopt_orphans() -> None:
+    """Become the parent of every descendant whose own parent ends."""
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_on_parent_death(signal_number: int) -> None:
+    _prctl(PR_SET_PDEATHSIG, signal_number)
+
+
+def open_signals(signal_numbers: Iterable[int]) -> int:
+    """Return a descriptor from which these signals, which must be blocked, can be read."""
+    return _checked(
+        _libc.signalfd(-1, _bit_mask(number - 1 for number in signal_numbers), os.O_NONBLOCK | os.O_CLOEXEC)
+    )
+
+
+def read_signals(descriptor: int) -> list[tuple[int, int]]:
+    """Return the pending signals, each with the pid of its sender."""
+    try:
+        data = os.read(descriptor, 32 * SIGNAL_INFO_BYTES)
+    except BlockingIOError:
+        return []
+    return [
+        (int.from_bytes(data[at : at + 4], sys.byteorder), int.from_bytes(data[at + 12 : at + 16], sys.byteorder))
+        for at in range(0, len(data), SIGNAL_INFO_BYTES)
+    ]

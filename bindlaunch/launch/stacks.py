@@ -1,0 +1,87 @@
+"""Show where the ranks' Python code stands, with no change to it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import resource
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+from bindlaunch import processes
+from bindlaunch.launch.family import signal_each
+from bindlaunch.launch.loop import Loop
+from bindlaunch.launch.outcome import Worker
+from bindlaunch.launch.output import Output
+from bindlaunch.launch.programs import find_program
+from bindlaunch.processes import Process
+
+SPY_TIMEOUT_S = 5.0
+ALL_SPIES_S = 30.0
+ABORT_WAIT_S = 3.0
+
+
+def dump_stacks(workers: list[Worker], output: Output, loop: Loop, interrupted: Callable[[], bool]) -> None:
+    """Ask py-spy. Failing that, abort the rank, so that the faulthandler that it was started with prints its stack."""
+    spy = find_program("py-spy") or find_program(os.path.join(os.path.dirname(sys.executable), "py-spy"))
+    spies_end = time.monotonic() + ALL_SPIES_S
+    for worker in workers:
+        loop.step(deadline=0)
+        if interrupted():
+            return
+        python = _python_of(worker)
+        if python is None:
+            output.say(f"{worker.rank.name} (pid {worker.pid}) runs no Python whose stack could be shown")
+        elif spy and time.monotonic() < spies_end and (stack := _spied(spy, python.pid)):
+            output.say(f"stack of {worker.rank.name}:\n{stack}")
+        else:
+            output.say(f"stack of {worker.rank.name}, which aborts to print it:")
+            output.show_errors(worker.rank)
+            _abort(python, loop, interrupted)
+
+
+def _python_of(worker: Worker) -> Process | None:
+    """Return the rank itself or, below a shell script, the first process whose faulthandler is armed."""
+    for process in filter(None, [processes.describe(worker.pid), *processes.descendants(worker.pid)]):
+        caught = processes.read(process.pid, "status").partition("SigCgt:")[2].split()
+        if (
+            caught
+            and int(caught[0], 16) >> (signal.SIGABRT - 1) & 1
+            and "python" in processes.read(process.pid, "maps")
+        ):
+            return process
+    return None
+
+
+def _spied(spy: str, pid: int) -> str | None:
+    try:
+        done = subprocess.run(
+            [spy, "dump", "--nonblocking", "--pid", str(pid)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=SPY_TIMEOUT_S,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    lines = done.stdout.decode(errors="replace").splitlines()
+    start = next((number for number, line in enumerate(lines) if line.startswith("Thread")), None)
+    return None if done.returncode or start is None else "\n".join(f"  {line}" for line in lines[start:])
+
+
+def _abort(python: Process, loop: Loop, interrupted: Callable[[], bool]) -> None:
+    with contextlib.suppress(OSError):  # a core file of a training process can fill a disk
+        resource.prlimit(python.pid, resource.RLIMIT_CORE, (0, 0))
+    signal_each([python], signal.SIGABRT)
+    signal_each([python], signal.SIGCONT)
+    deadline = time.monotonic() + ABORT_WAIT_S
+    while (
+        (now := processes.describe(python.pid))
+        and now.state != "Z"
+        and time.monotonic() < deadline
+        and not interrupted()
+    ):
+        loop.step(time.monotonic() + 0.02)
+    loop.step(deadline=0)
