@@ -1,0 +1,49 @@
+"""The entry point, and the one place where errors are printed."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from bindlaunch.errors import REFUSED, BindlaunchError
+from bindlaunch.messages import say
+
+INTERRUPTED, BROKEN_PIPE = 130, 141
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    gc.disable()  # imports make many objects and no garbage; commands that run long turn it on again
+    try:
+        status = _run(sys.argv[1:] if arguments is None else arguments)
+        if sys.stdout:
+            sys.stdout.flush()
+    except BindlaunchError as error:
+        say(str(error))
+        status = error.status
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+    except BrokenPipeError:
+        status = BROKEN_PIPE
+    except OSError as error:
+        say(f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error))
+        status = REFUSED
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)  # the interpreter's teardown would add a fifth to a launch
+
+
+def _run(arguments: Sequence[str]) -> int:
+    if sys.platform != "linux":
+        raise BindlaunchError(f"this is {sys.platform}, and bindlaunch needs Linux; use a Linux host, VM or container")
+    # Were one of the standard streams closed, the next pipe would take its number.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    from bindlaunch.cli.root import dispatch
+
+    return dispatch(list(arguments))

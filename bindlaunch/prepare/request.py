@@ -1,0 +1,57 @@
+"""Sort parsed options into the records that the policies and the supervisor take."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from bindlaunch.errors import InputError
+from bindlaunch.launch.supervision import Supervision
+from bindlaunch.policies.request import Placement
+from bindlaunch.prepare import values
+
+Options = Mapping[str, Any]
+
+NUMA_BINDINGS = {
+    "node": {"cpu": "node"},
+    "socket": {"cpu": "socket"},
+    "exclusive": {"cpu": "exclusive", "scope": "node"},
+    "core-complex": {"cpu": "l3"},
+}
+GRACE_VARIABLES = ("BINDLAUNCH_GRACE", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+
+
+def placement_from(options: Options) -> Placement:
+    fields: dict[str, Any] = {name: value for name, value in options.items() if name in Placement._fields}
+    implied = {"no_membind": {"mem": "off"}, "numa_binding": NUMA_BINDINGS.get(options.get("numa_binding", ""), {})}
+    for option in implied.keys() & options.keys():
+        for name, value in implied[option].items():
+            if fields.setdefault(name, value) != value:
+                raise InputError(f"--{option.replace('_', '-')} means --{name} {value}; give only one of the two")
+    return Placement(**fields)
+
+
+def supervision_from(options: Options, env: Mapping[str, str]) -> Supervision:
+    fields = {name: value for name, value in options.items() if name in Supervision._fields}
+    for variable in GRACE_VARIABLES:
+        if "grace" not in fields and env.get(variable):
+            try:
+                fields["grace"] = values.seconds(env[variable])
+            except InputError as error:
+                raise InputError(f"{variable}: {error}") from None
+    if "tee" in fields and (template := env.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")):
+        fields.setdefault("log_line_prefix_template", template)
+    supervision = Supervision(**fields)
+    if supervision.stage and "rank_dir" not in options:
+        raise InputError("--stage copies files into each rank's folder; name it with --rank-dir 'LOG{rank}'")
+    if (supervision.duplicate_stdout_filters or supervision.duplicate_stderr_filters) and not supervision.keeps_logs:
+        raise InputError("--duplicate-stdout-filters and its twin search the ranks' logs; add --log-dir or --tee 3")
+    return supervision
+
+
+def needs_supervisor(options: Options) -> bool:
+    """Say whether the options ask for something that a rank which replaces us could not have."""
+    asked = {
+        name for name in (*Supervision._fields, "rank_dir", "msrun") if options.get(name) not in (None, 0, {None: 0})
+    }
+    return bool(asked - {"ulimit"})

@@ -1,0 +1,102 @@
+"""From TARGET to the words that start a rank."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+
+from bindlaunch.errors import InputError, LaunchError
+from bindlaunch.launch.programs import NOT_EXECUTABLE, NOT_FOUND, candidates, find_program, is_program
+from bindlaunch.policies.request import Command
+from bindlaunch.prepare.request import Options
+
+SCRIPT_ENDINGS = (".py", ".pyc", ".pyz")
+# pipx and uv mark the environments that they make for one tool. PyTorch is not in those.
+TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
+
+
+def interpreter(env: Mapping[str, str]) -> str:
+    if chosen := env.get("PYTHON_EXEC"):
+        return chosen
+    is_tool = (
+        any(os.path.exists(os.path.join(sys.prefix, marker)) for marker in TOOL_MARKERS) or "/archive-v0/" in sys.prefix
+    )
+    if not is_tool or os.path.basename(sys.argv[0]) != "bindlaunch":
+        return sys.executable
+    for name in ("python", "python3"):
+        for path in filter(is_program, candidates(name)):
+            if os.path.dirname(os.path.abspath(path)) != os.path.dirname(sys.executable):
+                return path
+    raise LaunchError("there is no `python` on PATH; activate your environment, or set PYTHON_EXEC", NOT_FOUND)
+
+
+def command_from(target: Sequence[str], options: Options, env: Mapping[str, str], must_exist: bool) -> Command:
+    command = Command((), (), "expand" in options, options.get("local_rank_arg"), options.get("rank_dir"))
+    if not target:
+        return command
+    if "module" in options and "no_python" in options:
+        raise InputError("-m runs a Python module and --no-python a program; give only one of the two")
+    if any("\0" in word for word in target):
+        raise InputError("a program's arguments cannot hold a NUL character; remove it")
+    first, *arguments = target
+    paths = _Paths(options, must_exist)
+    if "module" in options:
+        program = [paths.program(interpreter(env)), "-u", "-m", first]
+    elif "run_path" in options or (first.endswith(SCRIPT_ENDINGS) and "no_python" not in options):
+        program = [paths.program(interpreter(env)), "-u", paths.script(first)]
+    else:
+        program = [paths.program(first)]
+        if re.fullmatch(r"python[0-9.]*|(ba|z|da)?sh", os.path.basename(first)):
+            flags = next(
+                (place for place, word in enumerate(arguments) if word not in ("-u", "-B", "-O", "-e", "-x")), 0
+            )
+            if arguments and not arguments[flags].startswith("-"):
+                program += [*arguments[:flags], paths.from_rank_folder(arguments[flags])]
+                del arguments[: flags + 1]
+    return command._replace(program=tuple(program), arguments=tuple(arguments))
+
+
+class _Paths:
+    """Checks the files that a command names, and spells them so that a rank finds them from its own folder."""
+
+    def __init__(self, options: Options, must_exist: bool) -> None:
+        self._moves, self._must_exist = "rank_dir" in options, must_exist
+        self._staged: dict[str, str] = {}
+        if must_exist and options.get("stage"):
+            from bindlaunch.launch.rankdir import staged_files
+
+            self._staged = staged_files(options["stage"])
+
+    def from_rank_folder(self, path: str) -> str:
+        if not self._moves:
+            return path
+        source = self._source(path)
+        copy = next((name for name, original in self._staged.items() if original == source), None)
+        return f"./{copy}" if copy else source
+
+    def script(self, path: str) -> str:
+        if self._must_exist and not os.path.exists(self._source(path)):
+            raise LaunchError(f"cannot find the script {path} from {os.getcwd()}; check its name", NOT_FOUND)
+        spelled = self.from_rank_folder(path)
+        return f"./{spelled}" if spelled.startswith("-") else spelled
+
+    def program(self, name: str) -> str:
+        path = self._source(name) if "/" in name else name
+        if self._must_exist and not find_program(path):
+            if found := next(candidates(path), None):
+                problem = (
+                    "it is a folder"
+                    if os.path.isdir(found)
+                    else "it is not executable; use chmod +x, or name its interpreter"
+                )
+                raise LaunchError(f"cannot run {name}: {problem}", NOT_EXECUTABLE)
+            hint = f"write ./{name} for the file in this folder" if os.path.isfile(name) else "check its name and PATH"
+            raise LaunchError(f"cannot find the program {name or repr(name)}; {hint}", NOT_FOUND)
+        return self.from_rank_folder(name) if "/" in name else name
+
+    def _source(self, path: str) -> str:
+        """A path may also be meant from inside the rank's folder, where it exists only after staging."""
+        staged = None if os.path.exists(path) else self._staged.get(os.path.normpath(path))
+        return staged or os.path.abspath(path)

@@ -1,0 +1,1 @@
+"""Show a topology, a plan or a running job, as text, JSON or SVG."""
