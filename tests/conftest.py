@@ -1,0 +1,56 @@
+import compileall
+import os
+import sys
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.needs import EXCUSED
+from tests.support.running import ROOT, Jobs
+from tests.support.terminal import Terminal
+
+# What a scheduler or a shell profile left in the environment must not decide a test.
+INHERITED = (
+    "SLURM", "PMI", "OMPI_", "PET_", "TORCHELASTIC", "MASTER_", "RANK", "LOCAL_", "WORLD_SIZE", "OMP_", "KMP_", "CUDA_",
+    "ROCR_", "HIP_", "ASCEND_", "HCCL_", "NCCL_", "UCX_", "PYTHON_EXEC", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE",
+)  # fmt: skip
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("long", settings.get_profile("quick"), derandomize=False, max_examples=5000)
+settings.load_profile("quick")
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith(INHERITED)]:
+        del os.environ[name]
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    compileall.compile_dir(ROOT / "bindlaunch", quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("BINDLAUNCH_NO_SKIPS") and EXCUSED not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"a skip is a failure here: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def jobs():
+    """Starts launchers, and fails the test if any of their processes is left at its end."""
+    with Jobs() as started:
+        yield started
+
+
+@pytest.fixture
+def terminal(jobs):
+    shell = Terminal(jobs)
+    yield shell
+    shell.close()

@@ -1,0 +1,1 @@
+"""What the tests share: stand-in machines, and ways to run and watch real processes."""
