@@ -100,6 +100,13 @@ def _seats(placement: Placement, granted: list[Core], shares: Shares, notes: Not
         areas = [
             [core for node in dict.fromkeys(homes or [None]) for core in by_node.get(node, ())] for homes in homes_of
         ]
+    limits = {"cpu": policy, "scope": placement.scope, "share": placement.share}
+    for option, value in limits.items() if [] in areas else ():
+        if value in ("node", "socket", "device"):
+            raise PlacementError(
+                f"--{option} {value}: this job has no core on the {domain} of local rank {areas.index([])}'s device, "
+                f"only {_describe(granted)}; leave the option out to get the nearest"
+            )
     return [_area_seat(domain, area, homes, granted, shares, notes) for area, homes in zip(areas, homes_of)]
 
 

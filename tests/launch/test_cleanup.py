@@ -1,0 +1,180 @@
+"""No descendant outlives the job. Each rank has a plain child, one that called setsid and one that was forked twice."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from tests.support import needs
+from tests.support.running import BINDLAUNCH, PATIENCE_S, RANK, ROOT, read, wait_for, wait_for_files, write
+
+TWO = ("--nproc-per-node", 2)
+
+
+def started(jobs, *steps, options=()):
+    launcher = jobs.start(*TWO, *options, RANK, *steps, "family", "ready", "forever")
+    wait_for_files("ready.*", 2)
+    return launcher
+
+
+def test_after_success(jobs):
+    assert jobs.run(*TWO, RANK, "family") == 0
+    assert not jobs.alive()
+
+
+@pytest.mark.parametrize(("step", "status"), [("1:exit=7", 7), ("1:die=SEGV", 139)])
+def test_after_a_failure_whose_status_is_the_jobs(jobs, step, status):
+    assert jobs.run(*TWO, RANK, "family", "ready", "meet", step, "forever") == status
+    assert not jobs.alive()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
+def test_after_a_stopping_signal(jobs, number):
+    launcher = started(jobs)
+    launcher.send_signal(number)
+    assert launcher.wait(PATIENCE_S) == 128 + number
+    assert not jobs.alive() and "rank" not in read("err")
+
+
+@pytest.mark.parametrize("kill", [os.kill, os.killpg])
+def test_after_sigkill_of_the_launcher_or_its_group(jobs, kill):
+    kill(started(jobs, "deaf").pid, signal.SIGKILL)
+    wait_for(lambda: not jobs.alive(), 10)
+
+
+def test_after_sigkill_of_the_supervisor(jobs):
+    launcher = started(jobs, "deaf")
+    psutil.Process(launcher.pid).children()[0].kill()
+    assert launcher.wait(PATIENCE_S) == 137
+    assert not jobs.alive() and "supervisor was killed" in read("err")
+
+
+def test_ranks_die_even_if_both_of_our_processes_are_killed_at_once(jobs):
+    launcher = jobs.start(*TWO, RANK, "deaf", "ready", "forever")
+    wait_for_files("ready.*", 2)
+    both = [psutil.Process(launcher.pid), *psutil.Process(launcher.pid).children()]
+    for action in (psutil.Process.suspend, psutil.Process.kill):
+        for process in both:
+            action(process)
+    wait_for(lambda: not jobs.alive(), 10)
+
+
+def test_after_a_spawn_that_fails_halfway(jobs):
+    few_files = ("sh", "-c", 'ulimit -n 32 && exec "$@"', "-")
+    assert jobs.popen(*few_files, *BINDLAUNCH, "--nproc-per-node", 40, "--label", "sleep", 1000).wait(PATIENCE_S) == 125
+    assert not jobs.alive() and "cannot start rank" in read("err")
+
+
+def test_a_trainer_below_a_shell_wrapper_gets_the_stop_signal(jobs):
+    write("gate", "")
+    script = f'"$0" {RANK} save-on-term=gate ready meet 1:exit=3 forever; exit $?'
+    assert jobs.run(*TWO, "sh", "-c", script, sys.executable) == 3
+    assert os.path.exists("saved.0")
+
+
+def test_children_that_ignore_term_are_killed_at_the_deadline(jobs):
+    assert jobs.run(*TWO, "--grace", "0.2", RANK, "deaf", "family") == 0
+    assert not jobs.alive()
+
+
+@needs.x86
+def test_on_a_kernel_without_pidfd(jobs):
+    without = (sys.executable, ROOT / "tests/support/seccomp.py", "pidfd_open", "ENOSYS")
+    assert jobs.popen(*without, *BINDLAUNCH, RANK, "family").wait(PATIENCE_S) == 0
+    assert not jobs.alive()
+
+
+@pytest.mark.parametrize("victim", ["rank", "supervisor"])
+def test_a_bystander_that_the_shell_left_us_is_never_signalled(jobs, victim):
+    launcher = jobs.popen(
+        "sh", "-c", 'setsid sleep 1000 & echo $! > bystander; exec "$@"', "-", *BINDLAUNCH, RANK, "ready", "forever"
+    )
+    wait_for_files("ready.*", 1)
+    bystander = psutil.Process(int(read("bystander")))
+    (supervisor,) = (child for child in psutil.Process(launcher.pid).children() if child != bystander)
+    (supervisor if victim == "supervisor" else supervisor.children()[0]).kill()
+    assert launcher.wait(PATIENCE_S) == 137
+    assert jobs.alive() == [bystander]
+    bystander.kill()
+
+
+@needs.namespaces
+@pytest.mark.parametrize("own_proc", [["--mount-proc"], []])
+def test_as_pid_1_of_a_container(jobs, own_proc):
+    outer = jobs.popen(
+        "unshare", "--pid", "--fork", *own_proc, *BINDLAUNCH, "--grace", 1, RANK, "count=TERM", "ready", "forever"
+    )
+    wait_for_files("ready.*", 1)
+    (init,) = psutil.Process(outer.pid).children()
+    subprocess.run(["nsenter", "--target", str(init.pid), "--pid", "sh", "-c", "true & exit"], check=True)
+    wait_for(lambda: len(init.children()) == 1)  # the orphan is reaped
+    init.terminate()
+    assert (outer.wait(PATIENCE_S), read("got.0")) == (143, "TERM\n")
+
+
+def test_a_process_that_sigkill_does_not_end_is_named_and_left(jobs):
+    # A killed process stays until its tracer has seen it die, which stands in for a sleep in a driver.
+    launcher = jobs.start(
+        *TWO,
+        "--grace",
+        0,
+        "--max-restarts",
+        3,
+        "sh",
+        "-c",
+        f'echo $$ > pid.$RANK; exec "$0" {RANK} ready 1:wait=go 1:exit=7 forever',
+        sys.executable,
+    )
+    wait_for_files("ready.*", 2)
+    stuck = int(read("pid.0"))
+    seize = f"import ctypes, signal; assert ctypes.CDLL(None).ptrace(0x4206, {stuck}, 0, 0x40) == 0; open('held', 'w'); signal.pause()"
+    tracer = jobs.popen(sys.executable, "-c", seize)
+    wait_for(lambda: os.path.exists("held") or tracer.poll())
+    if tracer.poll():
+        launcher.kill()
+        pytest.skip("needs permission to trace a process")
+    write("go", "")
+    assert launcher.wait(PATIENCE_S) == 7
+    assert f"SIGKILL did not end pid {stuck}" in read("err") and "restart" not in read("err")
+    tracer.kill()
+
+
+ROUNDS = int(os.environ.get("BINDLAUNCH_FAULT_ROUNDS", 25))
+TREE = "sleep 1000 & setsid sleep 1000 & (setsid sh -c 'trap \"\" TERM; sleep 1000' &); while echo line; do sleep 0.01; done"
+
+
+@pytest.mark.parametrize("seed", range(ROUNDS))
+def test_random_signals_at_random_moments_leave_no_survivor_and_no_hang(jobs, seed):
+    chance = random.Random(seed)
+    options = chance.choice([(), ("--label",), ("--log-dir", "logs"), ("--max-restarts", 1)])
+    launcher = jobs.start("--nproc-per-node", chance.randint(1, 6), "--grace", 0.1, *options, "sh", "-c", TREE)
+    numbers = [
+        signal.SIGINT,
+        signal.SIGTERM,
+        signal.SIGHUP,
+        signal.SIGUSR1,
+        signal.SIGTSTP,
+        signal.SIGCONT,
+        signal.SIGKILL,
+    ]
+    ours_killed = False
+    for _ in range(chance.randint(1, 4)):
+        time.sleep(chance.uniform(0, 0.15))  # the moment is the input here
+        number, victims = chance.choice(numbers), jobs.alive()
+        victim = victims and chance.choice(victims)
+        try:
+            # With both of our processes killed outright, nobody is left to clean up: a stated limit.
+            is_ours = victim and "bindlaunch" in victim.cmdline()
+            if victim and not (is_ours and ours_killed):
+                victim.send_signal(number)
+                ours_killed |= bool(is_ours and number == signal.SIGKILL)
+        except psutil.Error:
+            continue
+    launcher.send_signal(signal.SIGTERM if ours_killed else chance.choice([signal.SIGTERM, signal.SIGKILL]))
+    launcher.wait(PATIENCE_S)
+    wait_for(lambda: not jobs.alive(), 15)

@@ -1,0 +1,150 @@
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from bindlaunch.launch.evidence import oom_kills
+from tests.support import needs
+from tests.support.machines import Machine, four_gpus
+from tests.support.running import PATIENCE_S, RANK, lines, read, refusal, run, wait_for, wait_for_files, write
+
+TWO = ("--nproc-per-node", 2)
+HANGING = "import os, time\ndef stuck_in_all_reduce():\n    print('ready'); open('ready.' + os.environ['RANK'], 'w'); time.sleep(1000)\nstuck_in_all_reduce()\n"
+
+
+def test_the_report_names_the_first_failing_rank_its_place_its_log_and_its_last_words():
+    machine = ("--topology", four_gpus().write(), "--cpu", "off")
+    steps = ("ready", "meet", "1:say=ValueError: bad batch", "1:die=SEGV", "forever")
+    done = run(*TWO, *machine, "--log-dir", "logs", "--local-ranks-filter", 0, RANK, *steps)
+    first, log, last = done.stderr.splitlines()
+    assert done.returncode == 139
+    assert f"rank 1 was killed by SIGSEGV (host {os.uname().nodename}," in first and "device 1 at 0000:20:00.0" in first
+    assert (read(log.removeprefix("  log: ")), last) == ("ValueError: bad batch\n", "  | ValueError: bad batch")
+
+
+def test_of_ranks_that_fail_while_we_are_not_looking_the_earliest_counts(jobs):
+    launcher = jobs.start(*TWO, RANK, "ready", "1:wait=first", "1:exit=7", "wait=second", "exit=3")
+    wait_for_files("ready.*", 2)
+    (supervisor,) = psutil.Process(launcher.pid).children()
+    supervisor.suspend()
+    for count, gate in enumerate(("first", "second"), 1):
+        write(gate, "")
+        wait_for(
+            lambda count=count: [rank.status() for rank in supervisor.children()].count(psutil.STATUS_ZOMBIE) == count
+        )
+    supervisor.resume()
+    assert launcher.wait(PATIENCE_S) == 7
+
+
+def test_a_bare_sigkill_is_not_called_out_of_memory():
+    done = run(RANK, "die=KILL")
+    assert done.returncode == 137 and "SIGKILL" in done.stderr and "out of memory" not in done.stderr.lower()
+
+
+def test_the_counter_of_either_cgroup_version_is_found():
+    two = {"proc/self/cgroup": "0::/job/task", "sys/fs/cgroup/job/memory.events": "oom 9\noom_kill 2"}
+    one = {
+        "proc/self/cgroup": "4:memory:/job",
+        "sys/fs/cgroup/memory/job/memory.oom_control": "oom_kill_disable 0\noom_kill 3",
+    }
+    assert [oom_kills(Machine().having(files).source()) for files in (two, one, {})] == [2, 3, None]
+
+
+@needs.module("torch")
+def test_torchs_error_file_is_shown_and_nothing_is_left_in_tmpdir(tmp_path):
+    write("train.py", "from torch.distributed.elastic.multiprocessing.errors import record\nrecord(lambda: 1 / 0)()\n")
+    done = run("train.py", env={"TMPDIR": str(tmp_path)})
+    assert done.returncode == 1 and "error file: ZeroDivisionError: division by zero" in done.stderr
+    assert not list(tmp_path.glob("bindlaunch*"))
+
+
+def test_restarts_count_as_torchruns_do_and_back_off():
+    script = "echo $RANK $TORCHELASTIC_RESTART_COUNT/$TORCHELASTIC_MAX_RESTARTS; [ $TORCHELASTIC_RESTART_COUNT = 2 ]"
+    done = run("--max-restarts", 3, "sh", "-c", script)
+    assert lines(done) == ["0 0/3", "0 1/3", "0 2/3"]
+    assert "restart 1 of 3 in 0.5 s" in done.stderr and "restart 2 of 3 in 1 s" in done.stderr
+    assert run("--max-restarts", 1, "sh", "-c", "exit 4").returncode == 4
+
+
+def test_a_signal_ends_the_restarts(jobs):
+    launcher = jobs.start("--max-restarts", 1000, "false")
+    wait_for(lambda: "restart 2" in read("err"))
+    launcher.send_signal(signal.SIGTERM)
+    assert launcher.wait(PATIENCE_S) in (143, 1)
+
+
+def test_restarts_on_several_nodes_are_refused_with_what_works():
+    message = refusal(run("--nnodes", 2, "--node-rank", 1, "--master-addr", "localhost", "--max-restarts", 1, "true"))
+    assert "requeue" in message and "torchrun" in message and "bindlaunch exec" in message
+
+
+def test_the_time_limit_covers_the_whole_job(jobs):
+    assert jobs.run(*TWO, "--timeout", "0.3", "--max-restarts", 5, "sleep", 1000) == 124
+    assert read("err") == "bindlaunch: the job reached its --timeout of 0.3 s\n"
+
+
+@pytest.mark.parametrize(
+    ("spy", "marker"),
+    [pytest.param(True, "(train.py:3)", marks=needs.programs("py-spy")), (False, 'train.py", line 3')],
+)
+def test_a_hang_prints_every_ranks_stack_with_no_change_to_the_script(jobs, spy, marker):
+    write("train.py", HANGING)
+    broken = {} if spy else {"PATH": f"{write('bin/py-spy', '#!/bin/false', 0o755).parent}:{os.environ['PATH']}"}
+    command = ("sh", "-c", '"$0" train.py; true', sys.executable)
+    assert jobs.run(*TWO, "--hang-timeout", 2, "--local-ranks-filter", 0, *command, env=broken) == 124
+    assert read("err").count("stuck_in_all_reduce") == read("err").count(marker) == 2
+    assert not list(Path().glob("core*"))
+
+
+def test_one_rank_that_keeps_writing_is_no_hang():
+    assert (
+        run(
+            *TWO, "--hang-timeout", 2, "sh", "-c", "for i in $(seq 30); do [ $RANK = 0 ] || echo .; sleep 0.1; done"
+        ).returncode
+        == 0
+    )
+
+
+def test_a_hang_is_restarted():
+    assert (
+        run(
+            "--hang-timeout", 1, "--max-restarts", 1, "sh", "-c", "[ $TORCHELASTIC_RESTART_COUNT = 1 ] || sleep 1000"
+        ).returncode
+        == 0
+    )
+
+
+def test_the_survivors_of_a_failure_can_show_their_stacks(jobs):
+    write("train.py", HANGING)
+    script = '[ $RANK = 0 ] && exec "$0" train.py; until [ -e ready.0 ]; do sleep 0.01; done; exit 5'
+    assert jobs.run(*TWO, "--on-failure", "stacks", "sh", "-c", script, sys.executable) == 5
+    assert "stuck_in_all_reduce" in read("err")
+
+
+def test_the_survivors_of_a_failure_can_be_left_running(jobs):
+    launcher = jobs.start(*TWO, "--on-failure", "wait", RANK, "1:exit=5", "wait=go", "say=finished")
+    wait_for(lambda: "leaves the others running" in read("err"))
+    write("go", "")
+    assert launcher.wait(PATIENCE_S) == 5 and "finished" in read("err")
+
+
+def test_the_record_has_plan_times_statuses_and_peak_memory_of_each_attempt():
+    write(
+        "train.py",
+        "import os, sys\nblock = b'x' * (80 << 20)\nprint('try')\nsys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')\n",
+    )
+    for _ in range(2):
+        assert run("--log-dir", "logs", "--max-restarts", 1, "train.py").returncode == 0
+    first, second = sorted(Path("logs").iterdir())
+    record = json.loads(read(first / "run.json"))
+    assert (record["format"], record["status"], record["plan"]["ranks"][0]["argv"][-1]) == (1, 0, "train.py")
+    assert [(attempt["status"], attempt["failed_rank"]) for attempt in record["attempts"]] == [(1, 0), (0, None)]
+    for attempt in record["attempts"]:
+        (rank,) = attempt["ranks"]
+        assert record["started"] <= rank["started"] <= rank["ended"] <= record["ended"]
+        assert rank["peak_memory_bytes"] > 80 << 20
+        assert read(first / rank["logs"][0]) == read(second / rank["logs"][0]) == "try\n"

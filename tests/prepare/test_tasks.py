@@ -1,0 +1,108 @@
+"""What a task plans, given the variables of a launcher and a stand-in machine."""
+
+import pytest
+
+from bindlaunch.errors import InputError
+from bindlaunch.idlist import format_ids
+from bindlaunch.prepare.launch import prepare
+from bindlaunch.prepare.options import as_given
+from tests.support.machines import Machine, buses, four_gpus
+
+
+@pytest.fixture
+def step(monkeypatch):
+    def launch(machine, local_rank, env=None, as_task=True, tasks=4, **options):
+        variables = {
+            "JOB_ID": 7,
+            "STEP_ID": 0,
+            "PROCID": tasks + local_rank,
+            "LOCALID": local_rank,
+            "NODEID": 1,
+            "STEP_NUM_NODES": 2,
+        }
+        variables.update(STEP_NUM_TASKS=2 * tasks, STEP_TASKS_PER_NODE=f"{tasks}(x2)", STEP_NODELIST="gpu[07-08]")
+        env = {**{f"SLURM_{name}": str(value) for name, value in variables.items()}, **(env or {})}
+        topology = machine.probe(**env)
+        with monkeypatch.context() as patch:
+            for name, value in env.items():
+                patch.setenv(name, value)
+            patch.setattr("os.sched_getaffinity", lambda pid: topology.grant.cpus)
+            return prepare(as_given(options), ["true"], as_task=as_task, to_launch=False, topology=topology)
+
+    return launch
+
+
+MASKS = {"SLURM_CPU_BIND_LIST": "0x03,0x0C,0x30,0xC0", "SLURM_CPU_BIND_TYPE": "mask_cpu:"}
+
+
+def pinned(local_rank):
+    return four_gpus(threads=1).granted(f"{2 * local_rank}-{2 * local_rank + 1}")
+
+
+def test_tasks_pinned_far_from_their_devices_move_next_to_them(step):
+    launches = [step(pinned(rank), rank, MASKS) for rank in range(4)]
+    assert [format_ids(launch.plan.ranks[0].cpus) for launch in launches] == ["4-5", "6-7", "0-1", "2-3"]
+    assert [launch.speaks for launch in launches] == [True, False, False, False]
+    env = launches[2].plan.ranks[0].env
+    assert [env[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR")] == [
+        "6",
+        "2",
+        "8",
+        "1",
+        "gpu07",
+    ]
+
+
+def test_with_cpu_off_a_task_stays_where_it_was_put(step):
+    assert step(pinned(0), 0, MASKS, cpu="off").plan.ranks[0].cpus == (0, 1)
+
+
+@pytest.mark.parametrize("hint", [{"SLURMD_TRES_BIND": "gpu:per_task:1"}, {"SLURM_GPUS_ON_NODE": "4"}, {}])
+@pytest.mark.parametrize("is_pinned", [True, False])
+def test_with_a_gpu_per_task_each_uses_device_0_and_cores_of_its_own(step, hint, is_pinned):
+    for rank in range(4):
+        env = {**hint, "CUDA_VISIBLE_DEVICES": str(rank), **(MASKS if is_pinned else {})}
+        plan = step(pinned(rank) if is_pinned else four_gpus(threads=1), rank, env).plan
+        (own,) = plan.ranks
+        assert (own.cpus, buses(own.devices)) == ((2 * rank, 2 * rank + 1), [0x10 * (rank + 1)])
+        assert (own.env["DEVICE_ID"], own.env["LOCAL_RANK"]) == ("0", str(rank))
+        assert "GPUs per node" in plan.warnings[0]
+
+
+def test_tasks_that_all_see_the_jobs_one_gpu_share_its_part(step):
+    env = {"CUDA_VISIBLE_DEVICES": "0", "SLURM_GPUS_ON_NODE": "1"}
+    assert [step(four_gpus(threads=1), rank, env, tasks=2).plan.ranks[0].cpus for rank in (0, 1)] == [(4,), (5,)]
+
+
+def test_dcus_need_no_variable(step):
+    machine = Machine()
+    for bus in range(1, 5):
+        machine.kfd(bus, bus % 2, "1d94:54b7", opens=bus > 2)
+    assert [buses(step(machine, rank, tasks=2).plan.ranks[0].devices) for rank in (0, 1)] == [[3], [4]]
+
+
+def test_a_plain_launch_in_a_step_acts_as_exec_and_cannot_start_8_by_8(step):
+    assert step(Machine(), 1, as_task=False).replaces_us
+    assert not step(Machine(), 1, as_task=False, timeout=5).replaces_us
+    with pytest.raises(InputError, match="several tasks on a node"):
+        step(Machine(), 1, as_task=False, nproc_per_node=4)
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "master", "ranks"),
+    [
+        ({}, {}, "gpu07", [2, 3]),
+        ({"MASTER_ADDR": "localhost"}, {}, "gpu07", [2, 3]),
+        ({"MASTER_ADDR": "fast07"}, {}, "fast07", [2, 3]),
+        ({}, {"nnodes": 2, "rdzv_backend": "c10d", "rdzv_endpoint": "gpu08:29400"}, "gpu08", [0, 1]),
+        ({}, {"standalone": True}, "127.0.0.1", [0, 1]),
+    ],
+)
+def test_with_a_task_a_node_rank_0_is_always_on_the_master(step, env, options, master, ranks):
+    plan = step(Machine(), 0, env, as_task=False, tasks=1, nproc_per_node=2, **options).plan
+    assert ([rank.rank for rank in plan.ranks], plan.ranks[0].env["MASTER_ADDR"]) == (ranks, master)
+
+
+def test_an_unknown_master_is_an_error_and_never_localhost(step):
+    with pytest.raises(InputError, match="--master-addr"):
+        step(Machine(), 0, {"SLURM_STEP_NODELIST": "", "MASTER_ADDR": "127.0.0.1"}, as_task=False, tasks=1)
