@@ -74,9 +74,11 @@ class Command(click.Command):
             ) from None
 
     def invoke(self, ctx: click.Context) -> int:
-        words = ctx.params.pop("words")
-        given = {name: value for name, value in ctx.params.items() if value not in (None, False, ())}
-        return self._action(given, words)
+        return self._action(*_parsed(ctx))
+
+    def split(self, words: Sequence[str]) -> tuple[Given, Sequence[str]]:
+        """Parse a further piece of command line."""
+        return _parsed(self.make_context(f"bindlaunch {self.name}", list(words)))
 
     def shell_complete(self, ctx: click.Context, incomplete: str) -> list[CompletionItem]:
         from click.shell_completion import CompletionItem
@@ -102,6 +104,11 @@ class Command(click.Command):
                 lines.append(fill(bare, 88, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False))
             parts.append("\n".join(lines))
         return "\n\n".join([*parts, "Examples:\n" + indent(self._examples, "  ")])
+
+
+def _parsed(ctx: click.Context) -> tuple[Given, Sequence[str]]:
+    given = {name: value for name, value in ctx.params.items() if name != "words" and value not in (None, False, ())}
+    return given, ctx.params["words"]
 
 
 def _complete_file(ctx: click.Context, param: click.Parameter, incomplete: str) -> list[Any]:

@@ -54,8 +54,13 @@ class Launcher:
         output: int | None = None,
         record: Record | None = None,
         on_start: Callable[[], None] | None = None,
+        on_end: Callable[[int, bool], None] | None = None,
     ) -> int:
-        """Start a job and return its supervisor's pid. With `output`, the job writes there and reads nothing."""
+        """Start a job and return its supervisor's pid. With `output`, the job writes there and reads nothing.
+
+        The supervisor makes the two calls, so they happen even if we are killed: one when the ranks are up, and one
+        with the status and whether the job was stopped from outside.
+        """
         try:
             listen, tell = os.pipe()
             pid = os.fork()
@@ -64,7 +69,7 @@ class Launcher:
         if pid == 0:
             for descriptor in (tell, *self._pipes.values()):
                 os.close(descriptor)
-            _supervise(lambda: Supervisor(plan, supervision, listen, record, on_start), output)
+            _supervise(lambda: Supervisor(plan, supervision, listen, record, on_start), output, on_end)
         os.close(listen)
         os.set_blocking(tell, False)
         self._pipes[pid] = tell
@@ -85,6 +90,12 @@ class Launcher:
         if self._give_up_at is not None and time.monotonic() > self._give_up_at:
             return self._abandon()
         return self._reap()
+
+    def finish(self, pid: int) -> int:
+        """Wait for one job, and return its status."""
+        while pid not in (ended := self.wait()):
+            pass
+        return ended[pid]
 
     def tell(self, number: int) -> None:
         for pipe in self._pipes.values():
@@ -133,13 +144,18 @@ class Launcher:
             time.sleep(KILL_ROUND_S)
 
 
-def _supervise(supervisor: Callable[[], Supervisor], output: int | None) -> NoReturn:
+def _supervise(
+    create: Callable[[], Supervisor], output: int | None, on_end: Callable[[int, bool], None] | None
+) -> NoReturn:
     status = REFUSED
     try:
         os.setsid()
         if output is not None:
             redirect(output)
-        status = supervisor().run()
+        supervisor = create()
+        status = supervisor.run()
+        if on_end:
+            on_end(status, supervisor.told_to_stop())
     except BaseException:
         import traceback
 

@@ -38,10 +38,7 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
 
     def run(on_start: Callable[[], None] | None = None) -> int:
         launcher = Launcher(supervision)
-        pid = launcher.start(plan, supervision, record=record, on_start=on_start)
-        while pid not in (ended := launcher.wait()):
-            pass
-        return ended[pid]
+        return launcher.finish(launcher.start(plan, supervision, record=record, on_start=on_start))
 
     if supervision.detach:
         from bindlaunch.launch.detach import detach

@@ -67,9 +67,9 @@ class Supervisor:
                 pause_s = min(FIRST_BACK_OFF_S * 2 ** min(attempt, 16), LONGEST_BACK_OFF_S)
                 attempt += 1
                 self._output.say(f"restart {attempt} of {self._supervision.max_restarts} in {pause_s:g} s")
-                self._loop.until(self._told_to_stop, min(pause_s, self._time_left_s()))
-                if self._told_to_stop() or self._time_left_s() <= 0:
-                    status = self._stop_status() if self._told_to_stop() else TIMED_OUT
+                self._loop.until(self.told_to_stop, min(pause_s, self._time_left_s()))
+                if self.told_to_stop() or self._time_left_s() <= 0:
+                    status = self._stop_status() if self.told_to_stop() else TIMED_OUT
                     break
                 status, may_restart = self._attempt(attempt)
         except BaseException:
@@ -79,7 +79,7 @@ class Supervisor:
             self._evidence.discard()
         if self._record:
             self._record.finish(status, self._output.say)
-        self._output.flush(self._told_to_stop)
+        self._output.flush(self.told_to_stop)
         return status
 
     def _attempt(self, attempt: int) -> tuple[int, bool]:
@@ -94,7 +94,7 @@ class Supervisor:
             refusal = error
         if self._record:
             self._record.begin_attempt(workers, self._output)
-        status, reason, may_restart = (refusal.status, str(refusal), False) if refusal else self._watch()
+        status, reason, may_restart = (refusal.status, str(refusal), False) if refusal else self._watch(workers)
         failed = None if reason else self._failed
         stuck = self._stop(self._grace_s(after_failure=bool(failed or refusal)))
         self._output.end_attempt()
@@ -107,7 +107,7 @@ class Supervisor:
         status = status or (REFUSED if stuck else 0)
         if self._record:
             self._record.end_attempt(status, failed, self._output)
-        return status, may_restart and not stuck and not self._told_to_stop()
+        return status, may_restart and not stuck and not self.told_to_stop()
 
     def _start(self, attempt: int, workers: list[Worker]) -> None:
         """Start the ranks, adding each to `workers`, and wait until all have become their program."""
@@ -128,9 +128,9 @@ class Supervisor:
                 workers.append(Worker(rank, pid, error_file))
                 self._running[pid] = workers[-1]
                 self._loop.step(deadline=0)
-                if self._told_to_stop() or (self._failed and self._supervision.on_failure != "wait"):
+                if self.told_to_stop() or (self._failed and self._supervision.on_failure != "wait"):
                     break
-            starts.confirm(self._told_to_stop, self._time_left_s())
+            starts.confirm(self.told_to_stop, self._time_left_s())
         if self._on_start and not self._failed:
             self._on_start()
             self._on_start = None
@@ -149,11 +149,11 @@ class Supervisor:
         chosen = self._supervision.stdin_rank
         return rank is self._plan.ranks[0] if chosen is None else rank.local_rank == chosen and not rank.helper
 
-    def _watch(self) -> tuple[int, str | None, bool]:
+    def _watch(self, workers: list[Worker]) -> tuple[int, str | None, bool]:
         """Wait for a reason to stop. Return the status, what to say unless a rank failed, and whether to restart."""
         supervision = self._supervision
         announced = False
-        while self._running and not self._told_to_stop():
+        while self._running and not self.told_to_stop():
             if self._failed and supervision.on_failure != "wait":
                 if supervision.on_failure == "stacks":
                     self._dump_stacks()
@@ -174,13 +174,15 @@ class Supervisor:
             self._loop.step(None if wait_s == float("inf") else time.monotonic() + wait_s)
         if self._failed:
             return self._failed.status or REFUSED, None, True
-        return (self._stop_status() if self._told_to_stop() else 0), None, False
+        self._reap()
+        finished = not (self._running or self._stop_signal or any(worker.returncode for worker in workers))
+        return (0 if finished and len(workers) >= len(self._plan.ranks) else self._stop_status()), None, False
 
     def _dump_stacks(self) -> None:
         from bindlaunch.launch.stacks import dump_stacks
 
         self._mark_stopped()
-        dump_stacks(list(self._running.values()), self._output, self._loop, self._told_to_stop)
+        dump_stacks(list(self._running.values()), self._output, self._loop, self.told_to_stop)
 
     def _stop(self, grace_s: float) -> str | None:
         """TERM, one deadline, KILL. Return a report if something survives even that."""
@@ -245,7 +247,7 @@ class Supervisor:
             del self._running[pid]
             if worker.returncode and not self._failed:
                 self._listener.settle()  # a signal that killed it may be on its way to us too
-                worker.was_stopped |= self._told_to_stop()
+                worker.was_stopped |= self.told_to_stop()
                 self._failed = None if worker.was_stopped else worker
         return bool(pid)
 
@@ -283,7 +285,7 @@ class Supervisor:
         shorter = self._supervision.failure_grace
         return shorter if after_failure and shorter is not None else self._supervision.grace
 
-    def _told_to_stop(self) -> bool:
+    def told_to_stop(self) -> bool:
         return self._stop_signal is not None or self._listener.launcher_is_gone
 
     def _must_kill(self) -> bool:

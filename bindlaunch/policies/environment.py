@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from bindlaunch.context.model import Job
 from bindlaunch.policies.plan import RankPlan
 
-PLANNED_CPUS = "BINDLAUNCH_CPUS"
+PLANNED_CPUS, PLANNED_DEVICES = "BINDLAUNCH_CPUS", "BINDLAUNCH_DEVICES"  # what `check` holds a rank to
 
 
 def identity_variables(job: Job, local_rank: int, device_id: int, inherited: Mapping[str, str]) -> dict[str, str]:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from types import MappingProxyType
 
 from bindlaunch.context.model import Job
 from bindlaunch.idlist import format_ids
 from bindlaunch.policies.environment import PLANNED_CPUS
-from bindlaunch.policies.plan import Memory, Plan
+from bindlaunch.policies.plan import Memory, Plan, Variables
 
 TOPOLOGY_TIMEOUT_S = 600
 
@@ -22,9 +21,7 @@ def with_scheduler(plan: Plan, job: Job, scheduler_ip: str, inherited: Mapping[s
     if "MS_TOPO_TIMEOUT" not in inherited:
         common["MS_TOPO_TIMEOUT"] = str(TOPOLOGY_TIMEOUT_S)
     workers = tuple(
-        rank._replace(
-            env=MappingProxyType({**rank.env, **common, "MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank.rank)})
-        )
+        rank._replace(env=Variables({**rank.env, **common, "MS_ROLE": "MS_WORKER", "MS_NODE_ID": str(rank.rank)}))
         for rank in plan.ranks
     )
     first = plan.ranks[0]
@@ -33,7 +30,7 @@ def with_scheduler(plan: Plan, job: Job, scheduler_ip: str, inherited: Mapping[s
     cpus = tuple(
         sorted({cpu for rank in plan.ranks for cpu in rank.cpus})
     )  # it mostly sleeps, so it gets none of its own
-    env = MappingProxyType({**first.env, **common, "MS_ROLE": "MS_SCHED", PLANNED_CPUS: format_ids(cpus)})
+    env = Variables({**first.env, **common, "MS_ROLE": "MS_SCHED", PLANNED_CPUS: format_ids(cpus)})
     return plan._replace(
         ranks=workers, helpers=(first._replace(helper="scheduler", cpus=cpus, memory=Memory(), env=env),)
     )

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from types import MappingProxyType
 
 from bindlaunch.context.model import Job
 from bindlaunch.errors import PlacementError
 from bindlaunch.idlist import format_ids
 from bindlaunch.policies.cpus import place_cpus
 from bindlaunch.policies.devices import Holding, hold_devices
-from bindlaunch.policies.environment import PLANNED_CPUS, fill, fill_words, identity_variables, placeholders
+from bindlaunch.policies.environment import (
+    PLANNED_CPUS,
+    PLANNED_DEVICES,
+    fill,
+    fill_words,
+    identity_variables,
+    placeholders,
+)
 from bindlaunch.policies.memory import place_memory
 from bindlaunch.policies.nics import candidates, nic_variables, place_nics
-from bindlaunch.policies.plan import Notes, Plan, RankPlan
+from bindlaunch.policies.plan import Notes, Plan, RankPlan, Variables
 from bindlaunch.policies.request import Command, Placement
 from bindlaunch.policies.threads import rebinding_warning, thread_variables, usable_cores
 from bindlaunch.topology.model import Topology
@@ -65,6 +71,8 @@ def place(
             placement, cores[number], bool(holding.devices), local_size == 1 and not quota, inherited
         )
         env = {**holding.env, **defaults, **threads, PLANNED_CPUS: format_ids(cpus)}
+        if addresses := [device.location.pci for device in holding.devices if device.location.pci]:
+            env[PLANNED_DEVICES] = ",".join(addresses)
         reason = "; ".join(filter(None, (seat.reason, why)))
         ranks.append(
             RankPlan(number, number, cpus, memory, holding.devices, holding.ids, nics, cores[number], reason, env)
@@ -89,7 +97,7 @@ def finish(
             env.update(ASCEND_DEVICE_ID=env["DEVICE_ID"], DEVICE_NUM=env["LOCAL_WORLD_SIZE"])
         if placement.virtual_local_rank:
             env["LOCAL_RANK"] = "0"
-        rank = rank._replace(rank=job.ranks[rank.local_rank], env=MappingProxyType(env))
+        rank = rank._replace(rank=job.ranks[rank.local_rank], env=Variables(env))
         values = placeholders(rank, job.world_size)
         passed = [f"{command.local_rank_arg}={env['LOCAL_RANK']}"] if command.local_rank_arg and command.program else []
         arguments = fill_words(command.arguments, values) if command.expand else command.arguments

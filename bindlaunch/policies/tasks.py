@@ -9,6 +9,7 @@ from bindlaunch.errors import PlacementError, counted
 from bindlaunch.policies.cpus import granted_cores
 from bindlaunch.policies.dealing import split
 from bindlaunch.policies.devices import hold_devices
+from bindlaunch.policies.environment import PLANNED_CPUS
 from bindlaunch.policies.plan import Notes, Plan
 from bindlaunch.policies.planner import finish, place
 from bindlaunch.policies.request import BindMap, Command, Placement
@@ -42,7 +43,7 @@ def plan_task(
     area = topology if keeps_mask and exclusive else step
     if exclusive and not keeps_mask:
         area = _part_of(step, placement, task.local_rank, tasks, notes)
-    if exclusive:
+    if exclusive and PLANNED_CPUS not in inherited:  # otherwise we have bound this task ourselves already
         cause = "each task sees only its own devices" if private else "the CPUs of the other tasks are unknown"
         outcome = (
             f"keeps the cores that {task.launcher} gave it" if keeps_mask else "takes an even part of the step's cores"

@@ -1,0 +1,1 @@
+"""Many launches from one description: sweeps, Slurm jobs and timed comparisons."""

@@ -1,0 +1,137 @@
+"""A job file: a command, its parameters, and options for the launch, the sweep and Slurm."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import NamedTuple
+
+from yaml.nodes import MappingNode, Node, SequenceNode
+
+from bindlaunch.errors import InputError, excerpt
+from bindlaunch.jobs.options import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
+from bindlaunch.jobs.sweep.grid import Axis, Parameters, Span
+from bindlaunch.jobs.yamlfile import MAX_FILE_MIB, Value, YamlFile
+from bindlaunch.prepare.options import Given
+from bindlaunch.userfile import read_text
+
+SECTIONS = ("command", "hyperparameters", "default_parameters", "device_parameters", "launch", "sweep", "slurm")
+SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&")
+NUMBER = r"[+-]?([0-9]{1,18}\.?[0-9]{0,18}|\.[0-9]{1,18})([eE][+-]?[0-9]{1,2})?"
+MAX_STEPS = 10**12
+
+
+class JobFile(NamedTuple):
+    path: str
+    command: tuple[str, ...]
+    axes: Mapping[str, Axis]
+    defaults: Parameters
+    by_device: Mapping[str, Parameters]  # by a part of the model's name, `other` or `none`
+    launch: Given
+    sweep: Given
+    slurm: Given
+    warnings: tuple[str, ...]
+
+
+def read_job_file(path: str) -> JobFile:
+    return parse_job_file(read_text(path, "job file", MAX_FILE_MIB), path)
+
+
+def parse_job_file(text: str, path: str) -> JobFile:
+    file = YamlFile(text, path)
+    sections = file.sections(SECTIONS)
+    if not sections:
+        raise InputError(f"{path} is empty; it needs hyperparameters, default_parameters or a command")
+    axes = file.pairs(sections.get("hyperparameters"), "hyperparameters")
+    cases = file.pairs(sections.get("device_parameters"), "device_parameters")
+
+    def fixed(node: Node | None, what: str) -> Parameters:
+        pairs = file.pairs(node, what)
+        for name in pairs.keys() & axes.keys():
+            line = axes[name][0].start_mark.line + 1
+            file.fail(pairs[name][0], f"{excerpt(name)} is swept on line {line}, which this would cancel; keep one")
+        return {_name(file, name, key): file.value(value, name) for name, (key, value) in pairs.items()}
+
+    return JobFile(
+        path,
+        _command(file, sections["command"]) if "command" in sections else (),
+        {_name(file, name, key): _axis(file, name, node) for name, (key, node) in axes.items()},
+        fixed(sections.get("default_parameters"), "default_parameters"),
+        {model: fixed(node, f"the case {model}") for model, (_, node) in cases.items()},
+        file.options(sections.get("launch"), "launch", TRIAL_OPTIONS),
+        file.options(sections.get("sweep"), "sweep", SWEEP_OPTIONS),
+        file.options(sections.get("slurm"), "slurm", SLURM_OPTIONS),
+        tuple(file.warnings),
+    )
+
+
+def split_command(text: str) -> tuple[str, ...]:
+    try:
+        words = shlex.split(re.sub(r"\\\s", lambda found: " " if found[0][1] == "\n" else found[0], text))
+    except ValueError as error:
+        raise InputError(f"the command cannot be split into words: {error}") from None
+    if operators := [word for word in words if word in SHELL_OPERATORS]:
+        raise InputError(f"the command has {operators[0]}, but no shell runs it; put it in a script")
+    return tuple(words)
+
+
+def _command(file: YamlFile, node: Node) -> tuple[str, ...]:
+    value = file.value(node, "command")
+    try:
+        return (
+            value if isinstance(value, tuple) else split_command(node.value if isinstance(value, bool) else value or "")
+        )
+    except InputError as error:
+        file.fail(node, str(error))
+
+
+def _name(file: YamlFile, name: str, key: Node) -> str:
+    if not name.strip("-") or "\n" in name:
+        file.fail(key, f"{excerpt(name)} is no name for a parameter")
+    return name
+
+
+def _axis(file: YamlFile, name: str, node: Node) -> Axis:
+    if isinstance(node, MappingNode):
+        form = {key: value for key, (_, value) in file.pairs(node, name).items()}
+        if form.keys() == {"value"}:
+            return (file.value(form["value"], name),)
+        if form.keys() != {"values"}:
+            return _span(file, name, node, form)
+        node = form["values"]
+    items = node.value if isinstance(node, SequenceNode) else [node]
+    values: dict[Value, None] = {}
+    for item in items:
+        value = file.value(item, f"a value of {name}")
+        if value in values:
+            file.fail(item, f"{excerpt(name)} has the value {excerpt(value)} twice, which would be one trial; keep one")
+        values[value] = None
+    if not values or (node.value == "" and None in values):
+        file.fail(node, f"{excerpt(name)} has no values, so there would be no trial; give it some, or remove it")
+    return tuple(values)
+
+
+def _span(file: YamlFile, name: str, node: Node, form: Mapping[str, Node]) -> Span:
+    if not {"min", "max"} <= form.keys() <= {"min", "max", "step", "log"}:
+        unknown = ", ".join(sorted(form.keys() - {"min", "max", "step", "log"}) or form)
+        file.fail(
+            node, f"{excerpt(name)}: {excerpt(unknown)} is not supported; write a list, or min and max with step or log"
+        )
+    numbers = {}
+    for key in form.keys() - {"log"}:
+        text = str(file.scalar(form[key], key))
+        if not re.fullmatch(NUMBER, text):
+            file.fail(form[key], f"{key} of {excerpt(name)} must be a number, not {excerpt(text)}")
+        numbers[key] = Decimal(text)
+    log = file.scalar(form["log"], "log") if "log" in form else False
+    whole = all(re.fullmatch(r"[+-]?[0-9]+", form[key].value) for key in numbers)
+    low, high, step = numbers["min"], numbers["max"], numbers.get("step")
+    if low > high or (step is not None and not (step > 0 and (high - low) / step < MAX_STEPS)):
+        file.fail(
+            node, f"{excerpt(name)} needs min <= max, and a step above 0 that gives fewer than {MAX_STEPS} values"
+        )
+    if not isinstance(log, bool) or (log and (step is not None or low <= 0)):
+        file.fail(node, f"{excerpt(name)}: `log: true` needs a min above 0, and no step")
+    return Span(low, high, step, log, whole, f"{file.path}, line {node.start_mark.line + 1}")

@@ -1,0 +1,98 @@
+"""What to ask Slurm for. It follows from the launch options, or is checked against them, so the two cannot disagree."""
+
+from __future__ import annotations
+
+from bindlaunch.errors import InputError, counted
+from bindlaunch.idlist import whole_number
+from bindlaunch.prepare.request import Options
+
+DEVICE_RESOURCES = ("gpu", "dcu", "npu", "hcu", "ascend")
+# sbatch's options that we set, or that would contradict them, and the option of ours to use
+RESERVED = {
+    "nodes": "--nodes", "gres": "--gres", "gpus": "--gpus", "gpus-per-node": "--gpus", "gpus-per-task": "--gpus",
+    "gpus-per-socket": "--gpus", "cpus-per-task": "--cores", "ntasks": "--nproc-per-node",
+    "ntasks-per-node": "--nproc-per-node", "tasks-per-node": "--nproc-per-node", "ntasks-per-gpu": "--nproc-per-node",
+    "mem": "--memory", "time": "--time", "array": "a job file", "wrap": "TARGET", "wait": "--wait", "chdir": "cd",
+}  # fmt: skip
+DECIDED_BY_SLURM = ("node_rank", "master_addr", "standalone", "rdzv_endpoint", "cpu_list", "server_id", "detach")
+PASSED_ON = {"memory": "mem", "time": "time", "partition": "partition", "account": "account", "signal": "signal"}
+
+
+def device_count(slurm: Options, launch: Options) -> int:
+    """Return the accelerators on each node: those asked for, or those that the launch options need."""
+    entries = [entry.split(":") for name in ("gpus", "gres") if name in slurm for entry in slurm[name].split(",")]
+    counts = [whole_number(parts[-1]) or 1 for parts in entries if parts[0].lower() in DEVICE_RESOURCES]
+    ranks = launch.get("nproc_per_node", 1)
+    if len(counts) > 1:
+        raise InputError("--gpus and --gres ask for accelerators twice; keep one")
+    if counts or "devices_per_rank" not in launch or not isinstance(ranks, int):
+        return sum(counts)
+    return int(ranks * launch["devices_per_rank"])
+
+
+def directives(slurm: Options, launch: Options, packs_trials: bool) -> dict[str, str | None]:
+    """Return sbatch's options by name, for one task on each node, which is the launcher."""
+    for name in launch.keys() & set(DECIDED_BY_SLURM):
+        raise InputError(
+            f"--{name.replace('_', '-')} has no place in a batch job, where Slurm decides it; leave it out"
+        )
+    devices = device_count(slurm, launch)
+    ranks = _ranks(launch, devices, packs_trials)
+    asked: dict[str, str | None] = {"nodes": str(_nodes(slurm, launch)), "ntasks-per-node": "1"}
+    resources = [slurm[name] for name in ("gpus", "gres") if name in slurm]
+    if devices and not device_count(slurm, {}):
+        resources.append(f"gpu:{devices}")
+    if resources:
+        asked["gres"] = ",".join(resources)
+    needed = ranks * launch.get("cores_per_rank", 1)
+    cores = slurm.get("cores", needed if "cores_per_rank" in launch else None)
+    if cores and cores < needed and launch.get("cpu") not in ("node", "socket", "l3", "off"):
+        raise InputError(
+            f"--cores {cores} is too few for {counted(ranks, 'rank')} that need {needed}; ask for that many"
+        )
+    if cores:  # Slurm counts hardware threads unless told otherwise
+        asked.update({"cpus-per-task": str(cores), "threads-per-core": "1"})
+    elif ranks > 1:  # a floor, which leaves the site's default for GPU jobs alone
+        asked["mincpus"] = str(ranks)
+    asked.update({theirs: slurm[ours] for ours, theirs in PASSED_ON.items() if ours in slurm})
+    if "requeue" in slurm:
+        asked.update({"requeue": None, "open-mode": "append"})
+    for option in slurm.get("sbatch", ()):
+        name, equals, value = option[2:].partition("=")
+        # sbatch takes any unique start of a name.
+        if reserved := RESERVED.get(name) or next((RESERVED[full] for full in RESERVED if full.startswith(name)), None):
+            raise InputError(f"--sbatch={option} could contradict the launch; use {reserved}")
+        asked[name] = value if equals else None
+    return asked
+
+
+def _nodes(slurm: Options, launch: Options) -> int:
+    nodes: int = slurm.get("nodes") or launch.get("nnodes", (1, 1))[1]
+    if launch.get("nnodes", (nodes, nodes)) != (nodes, nodes):
+        raise InputError(f"--nnodes does not say {nodes} as --nodes does; give --nodes alone")
+    if nodes > 1 and launch.get("max_restarts"):
+        raise InputError("--max-restarts cannot be agreed between several nodes; use --requeue")
+    return nodes
+
+
+def _ranks(launch: Options, devices: int, packs_trials: bool) -> int:
+    """Return how many ranks each node will have, as far as that is known here, having checked them against its devices."""
+    wanted, each = launch.get("nproc_per_node"), launch.get("devices_per_rank", 1)
+    if "devices" in launch and sorted(launch["devices"]) != list(range(devices)):
+        raise InputError(
+            "an allocation numbers its devices from 0, whichever they are; use --gpus in place of --devices"
+        )
+    if not devices and (wanted == "gpu" or launch.keys() & {"isolate_devices", "devices_per_rank"}):
+        raise InputError("the launch needs accelerators, and none is asked for; add --gpus N or --gres dcu:N")
+    if wanted in ("auto", "gpu"):
+        ranks = max(1, devices // each)
+    elif isinstance(wanted, int) or "devices_per_rank" in launch:
+        ranks = wanted if isinstance(wanted, int) else 1
+    else:
+        return 1  # a lone rank has all the devices, and the others count what they find
+    if devices and (devices % (ranks * each) if packs_trials else devices != ranks * each):
+        raise InputError(
+            f"{counted(ranks, 'rank')} of {counted(each, 'device')} would not fit the {devices} asked for on each node; "
+            "make them agree, or use --nproc-per-node auto"
+        )
+    return int(ranks)

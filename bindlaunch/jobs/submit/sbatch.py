@@ -1,0 +1,67 @@
+"""Hand a saved script to Slurm."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import subprocess
+
+from bindlaunch import userfile
+from bindlaunch.errors import LaunchError
+from bindlaunch.jobs.submit.batch import Batch
+from bindlaunch.jobs.submit.script import option_words
+from bindlaunch.launch.programs import find_program
+from bindlaunch.messages import say
+
+# These would add to what the script asks for. The others can only replace a directive, and our options outrank them.
+SHAPING_VARIABLES = ("SBATCH_ARRAY_INX", "SBATCH_GRES", "SBATCH_GPUS", "SBATCH_WAIT")
+ENDED_EARLY = ("CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "DEADLINE", "BOOT_FAIL", "OUT_OF_MEMORY")
+
+
+def submit(batch: Batch, wait: bool) -> int:
+    """Save the script, submit it and print the job's id. Return 0, or with `wait` the job's status."""
+    path = os.path.abspath(os.path.join(batch.folder, "job.sbatch"))
+    userfile.replace(path, batch.text)
+    if not find_program("sbatch"):
+        raise LaunchError(f"sbatch is not on PATH; the script is saved as {path}, to be submitted from a login node")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(SHAPING_VARIABLES)}
+    command = ["sbatch", "--parsable", *(["--wait"] if wait else []), *option_words(batch.directives), path]
+    if wait and find_program("stdbuf"):  # sbatch would keep the id in its buffer until the job ends
+        command = ["stdbuf", "-oL", *command]
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, env=env, text=True, errors="replace"
+    ) as sbatch:
+        # Submit plugins may print lines of their own first.
+        job, _, cluster = next(
+            (line.strip() for line in sbatch.stdout or () if line.partition(";")[0].strip().isdigit()), ""
+        ).partition(";")
+        if not job:
+            raise LaunchError(f"sbatch did not accept {path}; correct what it says above")
+        userfile.replace(os.path.join(batch.folder, "job-id"), job + "\n")
+        print(job, flush=True)
+        say(f"submitted job {job}; its script and logs are in {batch.folder}")
+        try:
+            status = sbatch.wait()
+        except KeyboardInterrupt:
+            sbatch.terminate()
+            say(f"job {job} goes on; `scancel {job}` ends it")
+            raise
+    return status or (wait and _ended_early(job, cluster))
+
+
+def _ended_early(job: str, cluster: str) -> bool:
+    """sbatch --wait returns 0 for a job that was cancelled before it began."""
+    command = [
+        "squeue",
+        "--noheader",
+        "--states=all",
+        "--format=%T",
+        f"--jobs={job}",
+        *([f"--clusters={cluster}"] if cluster else []),
+    ]
+    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+        for state in subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.split():
+            if state in ENDED_EARLY:
+                say(f"job {job} ended as {state}")
+                return True
+    return False

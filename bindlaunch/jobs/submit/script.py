@@ -1,0 +1,51 @@
+"""The text of an sbatch script. Users' text is quoted once for sbatch's parser and once for the shell."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from bindlaunch.errors import InputError, excerpt
+from bindlaunch.prepare.request import Options
+
+
+class Body(NamedTuple):
+    folder: str
+    variables: Mapping[str, str]
+    command: Sequence[str]
+    is_array: bool = False  # its last word is then followed by the array index
+
+
+def option_words(directives: Mapping[str, str | None]) -> list[str]:
+    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in directives.items()]
+
+
+def script_text(directives: Mapping[str, str | None], slurm: Options, body: Body) -> str:
+    modules = [name for names in slurm.get("modules", ()) for name in names]
+    lines = ["#!/bin/bash -l" if modules else "#!/bin/bash"]  # `module` is defined in login shells
+    lines += [
+        f"#SBATCH --{name}{'' if value is None else '=' + _for_sbatch(value)}" for name, value in directives.items()
+    ]
+    lines += ["set -e", f"cd {shlex.quote(body.folder)}", *(f"module load {shlex.quote(name)}" for name in modules)]
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in body.variables.items()]
+    step = ["srun", f"--ntasks={directives['nodes']}", "--ntasks-per-node=1", "--kill-on-bad-exit", "--export=ALL"]
+    # Some releases of srun do not inherit the job's count.
+    step += option_words({name: directives[name] for name in directives.keys() & {"cpus-per-task"}})
+    if "container_image" in slurm:
+        mounts = ",".join([*slurm.get("container_mounts", ()), f"{body.folder}:{body.folder}"])
+        step += [f"--container-image={slurm['container_image']}", f"--container-mounts={mounts}"]
+        step += [f"--container-workdir={body.folder}"]
+    elif "container_mounts" in slurm:
+        raise InputError("--container-mounts needs --container-image; add it")
+    index = ' "$SLURM_ARRAY_TASK_ID"' if body.is_array else ""
+    return "\n".join([*lines, f"exec {shlex.join(step)} \\\n    {shlex.join(body.command)}{index}", ""])
+
+
+def _for_sbatch(value: str) -> str:
+    if not value.isprintable():
+        raise InputError(
+            f"{excerpt(value)} has a line end or a control character, which an #SBATCH line cannot hold; remove it"
+        )
+    return value if re.fullmatch(r"[\w%@:,./+=-]+", value) else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'

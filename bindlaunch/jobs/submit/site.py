@@ -1,0 +1,34 @@
+"""A site's defaults for Slurm, kept in one file apart from the experiments."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+
+from bindlaunch.jobs.options import SLURM_OPTIONS
+from bindlaunch.jobs.yamlfile import MAX_FILE_MIB, YamlFile
+from bindlaunch.messages import say
+from bindlaunch.prepare.options import Given
+from bindlaunch.userfile import read_text
+
+
+def site_defaults(env: Mapping[str, str]) -> Given:
+    home = env.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    usual = (os.path.join(folder, "bindlaunch", "site.yaml") for folder in (home, "/etc"))
+    path = env.get("BINDLAUNCH_SITE") or next(filter(os.path.exists, usual), None)
+    if not path:
+        return {}
+    file = YamlFile(read_text(path, "site file", MAX_FILE_MIB), path)
+    for warning in file.warnings:
+        say(warning)
+    return file.options(file.sections(["slurm"]).get("slurm"), "slurm", SLURM_OPTIONS)
+
+
+def layered(*layers: Given) -> Given:
+    """Later layers win, except that options which may be repeated add up."""
+    given: dict[str, str | bool | tuple[str, ...]] = {}
+    for layer in layers:
+        for name, typed in layer.items():
+            earlier = given.get(name)
+            given[name] = (*earlier, *typed) if isinstance(earlier, tuple) and isinstance(typed, tuple) else typed
+    return given

@@ -1,0 +1,1 @@
+"""From a YAML grid to finished, bound runs."""

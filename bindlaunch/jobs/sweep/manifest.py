@@ -1,0 +1,29 @@
+"""The frozen list of trials that a job array's indices point into, so that editing the grid changes no queued job."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bindlaunch.errors import InputError
+from bindlaunch.jobs.sweep import store
+from bindlaunch.jobs.sweep.description import Sweep, Trial
+
+
+def save_manifest(path: str, sweep: Sweep, parts: Sequence[Sequence[Trial]]) -> None:
+    common = {
+        "command": sweep.command,
+        "device_parameters": sweep.by_device,
+        "options": sweep.given,
+        "axes": sweep.axes,
+    }
+    store.save(path, {**common, "parts": [[trial._asdict() for trial in part] for part in parts]})
+
+
+def load_part(path: str, index: int) -> Sweep:
+    manifest = store.load(path, "command", "device_parameters", "options", "axes", "parts")
+    if index >= len(manifest["parts"]):
+        raise InputError(f"{path} has parts 0 to {len(manifest['parts']) - 1}, not {index}; submit the sweep again")
+    trials = [Trial(trial["id"], store.restored(trial["parameters"])) for trial in manifest["parts"][index]]
+    by_device = {model: store.restored(case) for model, case in manifest["device_parameters"].items()}
+    given = {name: tuple(typed) if isinstance(typed, list) else typed for name, typed in manifest["options"].items()}
+    return Sweep(tuple(manifest["command"]), by_device, given, tuple(manifest["axes"]), len(trials), lambda: trials)

@@ -1,0 +1,112 @@
+"""From a trial and a free slot to a Plan."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+
+from bindlaunch.context.model import DEFAULT_PORT, Job
+from bindlaunch.errors import InputError
+from bindlaunch.jobs.sweep.arguments import NO_DEVICE, OTHER_DEVICES, arguments, at_home, device_case, shell_line
+from bindlaunch.jobs.sweep.description import Sweep, Trial
+from bindlaunch.jobs.sweep.grid import Parameters
+from bindlaunch.launch.binding import feasible
+from bindlaunch.messages import say
+from bindlaunch.policies.environment import fill_words, placeholders
+from bindlaunch.policies.hccl import base_port_variable
+from bindlaunch.policies.plan import Notes, Plan, RankPlan
+from bindlaunch.policies.planner import finish
+from bindlaunch.policies.slots import Packing, Slot, plan_slots
+from bindlaunch.prepare.request import Options, placement_from
+from bindlaunch.prepare.surroundings import read_topology
+from bindlaunch.prepare.target import command_from
+
+METRICS_FILE = "metrics.json"
+RANK_PLACEHOLDERS = ("{rank}", "{local_rank}", "{world_size}", "{device_id}", "{device_ids}", "{cores}")
+
+
+class Placer:
+    def __init__(self, sweep: Sweep, to_launch: bool) -> None:
+        self._sweep, self._options, self._env = sweep, sweep.options, dict(os.environ)
+        options, notes = self._options, Notes()
+        self._topology, placement = read_topology(options, self._env, to_launch), placement_from(options)
+        if sweep.axes and not placement.nproc_per_node:  # with no axes it is one run, whose lone rank has every device
+            placement = placement._replace(nproc_per_node=1)
+        self._placement = placement
+        self._command = command_from([at_home(word) for word in sweep.command], options, self._env, to_launch)
+        packing = Packing(sweep.count, options.get("trials_per_device"), options.get("parallel"))
+        self.slots = plan_slots(self._topology, placement, packing, self._env, notes)
+        devices = self.slots[0][0].devices
+        if sweep.by_device and not devices:
+            notes.warn(
+                f"no accelerator can be used, so the trials run on CPUs, with the device parameters of `{NO_DEVICE}`"
+            )
+        elif sweep.by_device.keys() - {NO_DEVICE, OTHER_DEVICES} and not devices[0].model:
+            notes.warn(f"the devices' model is unknown, so the trials get the device parameters of `{OTHER_DEVICES}`")
+        ranks = tuple(rank for slot in self.slots for rank in slot)
+        whole = Plan(ranks, len(ranks), binder=placement.binder, warnings=(*self._topology.notes, *notes.warnings))
+        self.whole = feasible(whole, placement.mem is not None) if to_launch else whole
+        width = len(self.slots[0])
+        self.slots = [list(self.whole.ranks[start : start + width]) for start in range(0, len(ranks), width)]
+
+    def plan(self, trial: Trial, slot: Slot, port: int = DEFAULT_PORT) -> Plan:
+        folder = os.path.abspath(os.path.join(self._options["dir"], trial.id))
+        variables = {
+            "BINDLAUNCH_TRIAL_ID": trial.id,
+            "BINDLAUNCH_TRIAL_DIR": folder,
+            "BINDLAUNCH_METRICS": os.path.join(folder, self._options.get("metrics_file", METRICS_FILE)),
+        }
+        if npus := [device.physical_id or 0 for rank in slot for device in rank.devices if device.vendor == "ascend"]:
+            variables.update(base_port_variable(min(npus), self._env))
+        job = Job(tuple(range(len(slot))), len(slot), master_port=port, run_id=trial.id, env=tuple(variables.items()))
+        plan = finish(
+            self._topology, self._placement, job, self._command._replace(arguments=()), slot, self._env, Notes()
+        )
+        ranks = []
+        for rank in plan.ranks:
+            words = trial_words(self._sweep, self._options, self._command.arguments, trial, rank, len(slot))
+            ranks.append(rank._replace(argv=(*rank.argv, *map(at_home, words))))
+        return plan._replace(ranks=tuple(ranks), warnings=self.whole.warnings)
+
+
+def trial_words(
+    sweep: Sweep, options: Options, start: Sequence[str], trial: Trial, rank: RankPlan | None, ranks: int
+) -> list[str]:
+    """Return `start` and the trial's arguments, with the placeholders filled in."""
+    parameters: Parameters = trial.parameters
+    if rank and sweep.by_device:
+        parameters = {
+            **parameters,
+            **device_case(sweep.by_device, rank.devices[0].model if rank.devices else None, bool(rank.devices)),
+        }
+    words = arguments(parameters, options.get("style", "space"), options.get("booleans", "flag"))
+    if not any("{" in word for word in (*start, *words)):
+        return [*start, *words]
+    values = {"trial_id": [trial.id], "trial_dir": [os.path.abspath(os.path.join(options["dir"], trial.id))]}
+    values.update(placeholders(rank, ranks) if rank else {})
+    return [*(fill_words(start, values) if "expand" in options else start), *fill_words(words, values)]
+
+
+def command_lines(sweep: Sweep, shell_start: str | None = None) -> Iterator[str]:
+    """Yield each trial's command as typed. What depends on the machine is filled in for its first slot."""
+    options, slot = sweep.options, None
+    start = () if shell_start else ("python", "-m", *sweep.command) if "module" in options else sweep.command
+    if not (start or shell_start):
+        raise no_command()
+    for trial in sweep.trials():
+        words = [] if slot or sweep.by_device else trial_words(sweep, options, start, trial, None, 1)
+        if not words or any("{" in word and any(name in word for name in RANK_PLACEHOLDERS) for word in words):
+            slot = slot or _first_slot(sweep)
+            words = trial_words(sweep, options, start, trial, slot[0], len(slot))
+        yield " ".join(filter(None, (shell_start, shell_line(words))))
+
+
+def _first_slot(sweep: Sweep) -> Slot:
+    placer = Placer(sweep, to_launch=False)
+    for warning in placer.whole.warnings:
+        say(warning)
+    return placer.slots[0]
+
+
+def no_command() -> InputError:
+    return InputError("there is nothing to run; put `command:` in the file, or the program after `--`")

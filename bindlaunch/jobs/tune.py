@@ -1,0 +1,164 @@
+"""Time the user's own command under each placement that differs on this machine."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import random
+import re
+import shlex
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from statistics import median
+from typing import NamedTuple
+
+from bindlaunch.errors import InputError, LaunchError, PlacementError, counted
+from bindlaunch.jobs.comparison import Verdict, judge, runs_needed
+from bindlaunch.jobs.metrics import as_number, last_match
+from bindlaunch.jobs.progress import Progress
+from bindlaunch.launch.launcher import Launcher
+from bindlaunch.launch.start import apply_limits
+from bindlaunch.messages import say
+from bindlaunch.prepare.launch import Launch, prepare
+from bindlaunch.prepare.options import Given, as_words
+from bindlaunch.report.columns import table
+
+FORMAT = 1
+DEFAULTS = "(the defaults)"
+UNBOUND: Given = {"cpu": "off", "mem": "off"}
+VARIATIONS: tuple[Given, ...] = (
+    {"no_hyperthreads": True},
+    {"scope": "node"},
+    {"share": "grant"},
+    {"cpu": "node"},
+    {"cpu": "socket"},
+    {"cpu": "l3"},
+    {"mem": "interleave"},
+)
+
+
+class Method(NamedTuple):
+    repeat: int | None = None
+    warmup: int = 1
+    metric: re.Pattern[str] | None = None  # None: the wall time
+    higher_is_better: bool = False
+
+
+class Tuner:
+    def __init__(self, given: Given, target: Sequence[str], settings: Sequence[Given], method: Method) -> None:
+        """`settings` are the user's own to compare; without any, the placements that differ here are."""
+        self._given, self._target, self._method = given, target, method
+        self._base = prepare(given, target)
+        if self._base.plan.world_size != len(self._base.plan.ranks):
+            raise InputError("tune compares the placements of one node; run it on one, outside srun and mpirun")
+        self._settings = {_name(setting): setting for setting in settings or self._differing()}
+        if len(settings) == 1:
+            self._settings = {DEFAULTS: {}, **self._settings}
+        for setting in self._settings.values():
+            self._prepared(setting)
+        self.samples: dict[str, list[float]] = {name: [] for name in self._settings}
+
+    def measure(self) -> int:
+        """Run the settings in turn, in another order each round, so that drift hits all alike. Return a status."""
+        for warning in self._base.plan.warnings:
+            say(warning)
+        if len(self._settings) < 2:
+            return 0
+        names, shuffler = list(self._settings), random.Random(0)
+        rounds = [shuffler.sample(names, len(names)) for _ in range(self._method.repeat or runs_needed(len(names)))]
+        runs = [names[0]] * self._method.warmup + [name for order in rounds for name in order]
+        apply_limits(self._base.supervision)
+        launcher = Launcher(self._base.supervision)
+        with Progress(len(runs), "runs") as progress:
+            for number, name in enumerate(runs):
+                value = self._run(name, launcher, progress)
+                if launcher.stop_signal:
+                    return 128 + launcher.stop_signal
+                if number >= self._method.warmup:
+                    self.samples[name].append(value)
+                progress.advance(f"{name}: {value:.4g}" + (" (warm-up)" if number < self._method.warmup else ""))
+        return 0
+
+    def _prepared(self, setting: Given) -> Launch:
+        return prepare({**self._given, **setting}, self._target, topology=self._base.topology)
+
+    def _differing(self) -> list[Given]:
+        several_nodes = sum(node.memory_bytes != 0 for node in self._base.topology.nodes) > 1
+        # What the user has chosen stays, except in the unbound run.
+        variations = [variation for variation in VARIATIONS if not variation.keys() & self._given.keys()]
+        by_effect: dict[object, Given] = {}
+        for setting in ({}, UNBOUND, *variations):
+            try:
+                ranks = self._prepared(setting).plan.ranks
+            except (InputError, LaunchError, PlacementError) as error:
+                if setting is UNBOUND:
+                    say(f"there is no unbound run to compare with: {error}")
+                continue
+            effect = tuple(
+                (rank.cpus, several_nodes and rank.memory, rank.env.get("OMP_NUM_THREADS")) for rank in ranks
+            )
+            by_effect.setdefault(effect, setting)
+        return list(by_effect.values())
+
+    def _run(self, name: str, launcher: Launcher, progress: Progress) -> float:
+        launch = self._prepared(self._settings[name])
+        with tempfile.NamedTemporaryFile("ab+", buffering=0, prefix="bindlaunch-tune-") as log:
+            began = time.perf_counter()
+            pid = launcher.start(launch.plan, launch.supervision, output=log.fileno())
+            while pid not in (ended := launcher.wait(progress.refresh_s)):
+                progress.refresh()
+            seconds, pattern = time.perf_counter() - began, self._method.metric
+            value = as_number(last_match(pattern, log.name) or "") if pattern else seconds
+            if launcher.stop_signal or (not ended[pid] and value is not None and math.isfinite(value)):
+                return value or 0.0
+            log.seek(max(0, os.path.getsize(log.name) - 2000))
+            ending = "".join(f"\n  | {line}" for line in log.read().decode(errors="replace").splitlines()[-10:])
+        if ended[pid]:
+            raise LaunchError(f"the run with {name} failed with status {ended[pid]}{ending}", ended[pid])
+        raise InputError(f"--metric finds no number in the output; put the number's part of the pattern in ( ){ending}")
+
+
+def _name(setting: Given) -> str:
+    return shlex.join(as_words(setting)) or DEFAULTS
+
+
+def tune_report(samples: Mapping[str, Sequence[float]], method: Method, style: str) -> str:
+    verdict = judge(samples, method.higher_is_better)
+    measured = sorted(
+        (name for name in samples if samples[name]),
+        key=lambda name: median(samples[name]),
+        reverse=method.higher_is_better,
+    )
+    conclusion = _conclusion(samples, verdict)
+    if style == "json":
+        settings = [{"options": name, "median": median(samples[name]), "samples": samples[name]} for name in measured]
+        return (
+            json.dumps({"format": FORMAT, "settings": settings, "winner": verdict.best, "conclusion": conclusion})
+            + "\n"
+        )
+    rows = [
+        [name, f"{median(values):.4g}", f"{min(values):.4g} to {max(values):.4g}", len(values)]
+        for name, values in ((name, samples[name]) for name in measured)
+    ]
+    heading = ["OPTIONS", "MEDIAN" if method.metric else "MEDIAN (s)", "SPREAD", "RUNS"]
+    return (table([heading, *rows]) if rows else "") + conclusion + "\n"
+
+
+def _conclusion(samples: Mapping[str, Sequence[float]], verdict: Verdict) -> str:
+    if len(samples) < 2:
+        return "no measurable difference: every placement is the same for this job on this machine"
+    if not verdict.enough_runs:
+        return f"no measurable difference, but telling would take {counted(runs_needed(len(samples)), 'run')} of each"
+    if verdict.best is None:
+        return "no measurable difference"
+    best = median(samples[verdict.best])
+
+    def gain(name: str) -> str:
+        theirs = median(samples[name])
+        return f"{name} by {abs(theirs - best) / abs(theirs):.1%}" if theirs else name
+
+    equals = [name for name in samples if samples[name] and name not in (verdict.best, *verdict.beaten)]
+    tied = f"\nit cannot be told from: {'; '.join(equals)}" if equals else ""
+    return f"best: {verdict.best}\nit beats {'; '.join(map(gain, verdict.beaten))}{tied}"

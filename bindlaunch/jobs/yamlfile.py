@@ -1,0 +1,161 @@
+"""YAML read as a tree of nodes, so that values keep their spelling and every error has a line."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from typing import NoReturn, Union
+
+import yaml
+from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from bindlaunch.errors import BindlaunchError, InputError, excerpt, suggestion
+from bindlaunch.prepare.options import Given, Option, as_given, parse
+
+FORMAT = "1"
+MAX_FILE_MIB = 1
+MAX_VALUES = 200_000  # counted with every alias spelled out
+MAX_MERGE_DEPTH = 16
+MAX_NESTING = 64
+BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
+NULLS = ("", "~", "null", "Null", "NULL")
+INVISIBLE = "\u00a0\u2007\u202f\u3000\u200b\ufeff"
+
+Scalar = Union[str, bool, None]
+Value = Union[Scalar, tuple[str, ...]]
+
+
+class YamlFile:
+    def __init__(self, text: str, path: str) -> None:
+        self.path, self.warnings, self._visited = path, list[str](), 0
+        try:
+            documents = [node for node in yaml.compose_all(self._tidied(text), _Loader) if node and node.value != ""]
+        except yaml.MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+            raise InputError(
+                f"{path}, line {mark.line + 1 if mark else 1}: {error.problem}{start}; correct the YAML"
+            ) from None
+        except yaml.reader.ReaderError as error:
+            line = text.count("\n", 0, error.position) + 1
+            raise InputError(f"{path}, line {line}: it holds a control character; is this a YAML file?") from None
+        except (ValueError, OverflowError) as error:  # from escapes such as "\UFFFFFFFF"
+            raise InputError(f"{path}: {error}; correct the YAML") from None
+        if len(documents) > 1:
+            self.fail(documents[1], "a second document begins here; keep one to a file")
+        self._root = documents[0] if documents else None
+
+    def _tidied(self, text: str) -> str:
+        """Undo what copying from a web page or an editor's tab key does, which YAML would take for content."""
+        lines, pasted = text.split("\n"), []
+        for number, line in enumerate(lines):
+            body = line.strip(f" \t{INVISIBLE}")
+            margin = line[: line.index(body)] if body else ""
+            tidy = (
+                re.sub(f"(?<![^ \\[,])(\\S*[:,-])[\\t{INVISIBLE}]", r"\1 ", body)
+                if "'" not in body and '"' not in body
+                else body
+            )
+            lines[number] = " " * len(margin.replace("\ufeff", "").expandtabs(4)) + re.sub(r"\t(?=[ \t]*#)", " ", tidy)
+            if sum(map(line.count, INVISIBLE)) > sum(map(lines[number].count, INVISIBLE)):
+                pasted.append(str(number + 1))
+        if pasted:
+            self.warnings.append(
+                f"{self.path}, line {', '.join(pasted[:20])}: ignoring a non-breaking or invisible space"
+            )
+        return "\n".join(lines)
+
+    def sections(self, known: Collection[str]) -> dict[str, Node]:
+        """Return the top level. Keys that start with `x-` are the user's own, as a place for anchors."""
+        found = self.pairs(self._root, "the file")
+        for name, (key, _) in found.items():
+            if name not in (*known, "format") and not name.startswith("x-"):
+                others = [other for other in found if other not in (*known, "format", name)]
+                also = f" (nor are {', '.join(others[:12])})" if others else ""
+                hint = suggestion(name, list(known)) or f"; the keys are {', '.join(known)}"
+                self.fail(key, f"the key {excerpt(name)} is not supported{also}{hint}")
+        if "format" in found and self.scalar(found["format"][1], "format") != FORMAT:
+            self.fail(found["format"][1], f"this bindlaunch reads format {FORMAT}; upgrade it")
+        return {name: node for name, (_, node) in found.items()}
+
+    def pairs(self, node: Node | None, what: str, depth: int = 0) -> dict[str, tuple[Node, Node]]:
+        """Return the key and value of each entry, by the key's text. An empty section has none."""
+        if node is None or (isinstance(node, ScalarNode) and self.scalar(node, what) is None):
+            return {}
+        if not isinstance(node, MappingNode) or depth > MAX_MERGE_DEPTH:
+            self.fail(node, f"{what} must be lines of the form `name: value`, with a space after the colon")
+        found: dict[str, tuple[Node, Node]] = {}
+        own: dict[str, Node] = {}
+        for key, value in node.value:
+            name = self._text(key, "a key")
+            if name == "<<":
+                for parent in value.value if isinstance(value, SequenceNode) else [value]:
+                    self._visit(parent)
+                    found = {**self.pairs(parent, "what << merges", depth + 1), **found}
+                continue
+            if name in own:
+                self.fail(key, f"{excerpt(name)} stands on line {own[name].start_mark.line + 1} too; keep one")
+            own[name], found[name] = key, (key, value)
+        return found
+
+    def scalar(self, node: Node, what: str) -> Scalar:
+        text = self._text(node, what)
+        if getattr(node, "style", None) or node.tag == _Loader.FORCED_TEXT:
+            return text
+        return None if text in NULLS else BOOLEANS.get(text, text)
+
+    def value(self, node: Node, what: str) -> Value:
+        if isinstance(node, SequenceNode):
+            return tuple(self._text(item, f"each item of {what}") for item in node.value)
+        return self.scalar(node, what)
+
+    def options(self, node: Node | None, what: str, options: Mapping[str, Option]) -> Given:
+        """Read a section whose keys are options of the command line."""
+        given: dict[str, str | bool | tuple[str, ...]] = {}
+        for name, (key, value) in self.pairs(node, what).items():
+            typed = self.value(value, name)
+            try:
+                entry = as_given({name: typed}, options)
+                parse(entry, options)
+            except BindlaunchError as error:
+                self.fail(key, f"{what}: {error}")
+            given.update(entry)
+        return given
+
+    def fail(self, node: Node, problem: str) -> NoReturn:
+        raise InputError(f"{self.path}, line {node.start_mark.line + 1}: {problem}")
+
+    def _text(self, node: Node, what: str) -> str:
+        self._visit(node)
+        if isinstance(node, MappingNode) and len(node.value) == 1 and node.flow_style and node.value[0][1].value == "":
+            return f"{{{self._word(node.value[0][0], what)}}}"  # YAML takes an unquoted placeholder for a mapping
+        return self._word(node, what)
+
+    def _word(self, node: Node, what: str) -> str:
+        if not isinstance(node, ScalarNode):
+            self.fail(node, f"{what} must be a single value; quote it if it is text, and write nested names as a.b")
+        if node.tag != _Loader.UNTAGGED and not node.tag.endswith((":str", ":int", ":float", ":bool", ":null")):
+            self.fail(node, f"the tag {excerpt(node.tag)} is not supported; quote the value if it is text")
+        if "\0" in node.value or re.search("[\ud800-\udfff]", node.value):
+            self.fail(node, "a program's arguments cannot hold this character; remove it")
+        self._visited += len(node.value) // 100
+        return str(node.value)
+
+    def _visit(self, node: Node) -> None:
+        self._visited += 1
+        if self._visited > MAX_VALUES:
+            self.fail(node, f"with its aliases spelled out, the file has more than {MAX_VALUES} values; use ranges")
+
+
+class _Loader(yaml.SafeLoader):
+    """Guesses no types, and refuses nesting before it can exhaust the stack."""
+
+    UNTAGGED, FORCED_TEXT = "?", "tag:yaml.org,2002:str"
+
+    def resolve(self, kind: object, value: object, implicit: object) -> str:
+        return self.UNTAGGED
+
+    def fetch_more_tokens(self) -> None:
+        if self.flow_level + len(self.indents) > MAX_NESTING:
+            raise yaml.MarkedYAMLError(problem=f"it nests more than {MAX_NESTING} deep", problem_mark=self.get_mark())
+        super().fetch_more_tokens()
