@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
+from bindlaunch.errors import BindlaunchError
 from bindlaunch.idlist import whole_number
 
 
@@ -17,6 +19,11 @@ class Process(NamedTuple):
     group: int
     session: int
     start_ticks: int  # with the pid, it tells a process from a later one that got the same number
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise BindlaunchError(f"this is {sys.platform}, and bindlaunch needs Linux; use a Linux host, VM or container")
 
 
 def read(pid: int, name: str) -> str:

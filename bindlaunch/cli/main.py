@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from bindlaunch.errors import REFUSED, BindlaunchError
 from bindlaunch.messages import say
+from bindlaunch.processes import require_linux
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
 
@@ -38,8 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 
 
 def _run(arguments: Sequence[str]) -> int:
-    if sys.platform != "linux":
-        raise BindlaunchError(f"this is {sys.platform}, and bindlaunch needs Linux; use a Linux host, VM or container")
+    require_linux()
     # Were one of the standard streams closed, the next pipe would take its number.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)

@@ -64,7 +64,7 @@ def prepare(
         placement = placement._replace(nproc_per_node=len(job.ranks) if job.ranks[1:] else placement.nproc_per_node)
     plan = _plan(options, env, topology, placement, job, own, command, to_launch)
     plan = plan._replace(warnings=(*warnings, *plan.warnings))
-    _check_supervision(supervision, job, own)
+    check_supervision(supervision, plan)
     if to_launch:
         from bindlaunch.launch.binding import feasible
 
@@ -184,8 +184,8 @@ def _typed_shape(options: Options, topology: Topology) -> list[str]:
     return [f"{' '.join(wrong)} does not match this machine, which has {shape}; going by the machine"] if wrong else []
 
 
-def _check_supervision(supervision: Supervision, job: Job, own: Task | None) -> None:
-    if supervision.max_restarts and (job.nnodes > 1 or (own and job.world_size > 1)):
+def check_supervision(supervision: Supervision, plan: Plan) -> None:
+    if supervision.max_restarts and plan.world_size > len(plan.ranks):
         raise InputError(
             "--max-restarts cannot be agreed between the launchers of several nodes or tasks; use Slurm's requeue "
             f"(sbatch --requeue), or let torchrun restart: {AROUND_EXEC}"
@@ -194,8 +194,7 @@ def _check_supervision(supervision: Supervision, job: Job, own: Task | None) -> 
         "--stdin-rank": {supervision.stdin_rank or 0},
         "--local-ranks-filter": supervision.local_ranks_filter or {0},
     }
+    local_size = int(plan.ranks[0].env["LOCAL_WORLD_SIZE"])
     for option, local_ranks in named.items():
-        if min(local_ranks) >= len(job.ranks):
-            raise InputError(
-                f"{option} {format_ids(local_ranks)}: the local ranks are {format_ids(range(len(job.ranks)))}"
-            )
+        if min(local_ranks) >= local_size:
+            raise InputError(f"{option} {format_ids(local_ranks)}: the local ranks are {format_ids(range(local_size))}")

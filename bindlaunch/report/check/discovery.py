@@ -1,0 +1,115 @@
+"""Find the processes that are ranks, whoever started them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import psutil
+
+from bindlaunch.context.detect import detect
+from bindlaunch.context.model import Process
+from bindlaunch.errors import InputError
+from bindlaunch.idlist import whole_number
+
+
+class Rank(NamedTuple):
+    pid: int
+    rank: int | None
+    local_rank: int | None
+    env: Mapping[str, str]
+    family: tuple[int, ...]  # its own pid, then its descendants'
+
+
+def find_ranks(pids: Sequence[int]) -> list[Rank]:
+    """Return the ranks at or below these processes or, with none given, all of this user's."""
+    everyone = _Processes()
+    if not pids:
+        mine = [pid for pid, info in everyone.infos.items() if info["uids"] and info["uids"].real == os.getuid()]
+        ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+        found = [pid for pid in everyone.ranks_among(mine) if pid not in ours]
+    else:
+        found = [rank for pid in pids for rank in everyone.ranks_of(pid)]
+    return sorted(
+        map(everyone.rank, dict.fromkeys(found)),
+        key=lambda rank: (rank.env.get("MASTER_PORT", ""), rank.rank or 0, rank.pid),
+    )
+
+
+class _Processes:
+    def __init__(self) -> None:
+        attributes = ["ppid", "name", "uids", "status", "environ"]
+        self.infos = {
+            each.pid: each.info
+            for each in psutil.process_iter(attributes)
+            if each.info["status"] != psutil.STATUS_ZOMBIE
+        }
+        self._children: dict[int, list[int]] = {}
+        for pid, info in self.infos.items():
+            self._children.setdefault(info["ppid"], []).append(pid)
+        self._identities = {pid: _identity(self._env(pid)) for pid in self.infos}
+
+    def ranks_of(self, pid: int) -> list[int]:
+        if pid not in self.infos:
+            raise InputError(f"there is no process {pid} on this node; has the job ended?")
+        if self.infos[pid]["name"] == "srun":
+            return self.ranks_among(self._tasks_of_srun(pid))
+        return self.ranks_among(self._family(pid)) or [pid]
+
+    def ranks_among(self, pids: Sequence[int]) -> list[int]:
+        """A rank has an identity that its parent lacks. One with ranks below it is itself a launcher."""
+        first_of: dict[object, int] = {}
+        for pid in pids:
+            identity = self._identities[pid]
+            if identity and identity != self._identities.get(self.infos[pid]["ppid"]):
+                # An orphaned data loader has the identity too, and is still in its rank's process group.
+                with contextlib.suppress(OSError):
+                    key = identity, os.getpgid(pid)
+                    first_of[key] = pid if pid == key[1] else first_of.get(key, pid)
+        starts = set(first_of.values())
+        return [
+            pid
+            for pid in starts
+            if starts.isdisjoint(self._family(pid)[1:]) and self._env(pid).get("MS_ROLE") != "MS_SCHED"
+        ]
+
+    def rank(self, pid: int) -> Rank:
+        identity = self._identities[pid] or (None, None)
+        return Rank(
+            pid,
+            identity[0],
+            identity[1],
+            self._env(pid),
+            tuple(each for each in self._family(pid) if each != os.getpid()),
+        )
+
+    def _env(self, pid: int) -> Mapping[str, str]:
+        return self.infos[pid]["environ"] or {}
+
+    def _family(self, pid: int) -> list[int]:
+        family = [pid]
+        for parent in family:
+            family += [child for child in self._children.get(parent, ()) if child != pid]
+        return family
+
+    def _tasks_of_srun(self, pid: int) -> list[int]:
+        """srun's tasks are slurmstepd's children. They know it by the port that it listens on."""
+        try:
+            process = psutil.Process(pid)
+            connections = getattr(process, "net_connections", None) or process.connections  # renamed in psutil 6
+            ports = {str(each.laddr.port) for each in connections("tcp") if each.status == psutil.CONN_LISTEN}
+        except psutil.Error:
+            return []
+        return [each for each in self.infos if self._env(each).get("SLURM_SRUN_COMM_PORT") in ports]
+
+
+def _identity(env: Mapping[str, str]) -> tuple[int, int | None, object] | None:
+    """Return rank, local rank, and what else tells one job's rank from another's."""
+    job = tuple(env.get(name) for name in ("MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "BINDLAUNCH_CPUS"))
+    with contextlib.suppress(InputError):
+        if task := detect(Process(env)):
+            return task.rank, task.local_rank, job
+    rank = whole_number(env.get("RANK_ID"))
+    return None if rank is None else (rank, None, job)
