@@ -4,10 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
+
+
+def encoded(text: str) -> bytes:
+    """Give back the bytes that the user typed. Text from a file that the locale cannot spell becomes UTF-8."""
+    for encoding in (sys.getfilesystemencoding(), "utf-8"):
+        with contextlib.suppress(UnicodeEncodeError):
+            return text.encode(encoding, "surrogateescape")
+    return text.encode("utf-8", "backslashreplace")
 
 
 def message(text: str) -> bytes:
-    return f"bindlaunch: {text}\n".encode("utf-8", "backslashreplace")
+    return encoded(f"bindlaunch: {text}\n")
 
 
 def say(text: str) -> None:

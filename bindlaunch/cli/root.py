@@ -90,7 +90,8 @@ def dispatch(arguments: list[str]) -> int:
     if name not in ("run", "exec"):
         gc.enable()
         if isinstance(sys.stdout, io.TextIOWrapper):  # users' bytes stay as they are, in any locale
-            sys.stdout.reconfigure(errors="surrogateescape")
+            is_ascii = sys.stdout.encoding.lower() in ("ascii", "ansi_x3.4-1968")
+            sys.stdout.reconfigure(encoding="utf-8" if is_ascii else sys.stdout.encoding, errors="surrogateescape")
     command = load(name)
     try:
         with command.make_context(f"bindlaunch {name}", rest) as context:

@@ -12,6 +12,7 @@ from bindlaunch import processes
 from bindlaunch.errors import LaunchError
 from bindlaunch.launch.binding import bind
 from bindlaunch.launch.programs import NOT_EXECUTABLE, NOT_FOUND, find_program
+from bindlaunch.messages import encoded
 from bindlaunch.policies.binders import binder_words
 from bindlaunch.policies.plan import RankPlan
 
@@ -38,8 +39,9 @@ class Image:
 
     def __init__(self, rank: RankPlan, binder: str, env: Mapping[str, str]) -> None:
         self._rank, self._binder = rank, binder
-        self._argv = [*binder_words(rank, binder), *rank.argv]
-        program = self._argv[0]
+        words = [*binder_words(rank, binder), *rank.argv]
+        self._program = program = words[0]
+        self._argv = list(map(encoded, words))
         self._path = program if "/" in program else os.path.abspath(find_program(program) or program)
         self._env = {**env, "PWD": os.path.abspath(rank.folder)} if rank.folder else env
 
@@ -60,12 +62,14 @@ class Image:
             except OSError as error:
                 if error.errno != errno.ENOEXEC or _is_binary(self._path):
                     raise
-                os.execve("/bin/sh", ["sh", self._path, *self._argv[1:]], self._env)  # a script without a #! line
+                os.execve(
+                    "/bin/sh", [b"sh", encoded(self._path), *self._argv[1:]], self._env
+                )  # a script without a #! line
         except OSError as error:
             missing = error.errno == errno.ENOENT
             hint = "; check its #! line and its line ends" if missing and os.path.exists(self._path) else ""
             status = NOT_FOUND if missing else NOT_EXECUTABLE
-            raise LaunchError(f"cannot run {self._argv[0]}: {error.strerror}{hint}", status) from error
+            raise LaunchError(f"cannot run {self._program}: {error.strerror}{hint}", status) from error
 
 
 def _is_binary(path: str) -> bool:

@@ -11,6 +11,7 @@ from bindlaunch.errors import REFUSED, LaunchError
 from bindlaunch.launch import kernel
 from bindlaunch.launch.image import Image, restore_signals
 from bindlaunch.launch.loop import Loop
+from bindlaunch.messages import encoded
 
 COMPLAINT_BYTES = 1024
 
@@ -56,7 +57,7 @@ class Starts:
                 image.become()
         except BaseException as error:
             status = error.status if isinstance(error, LaunchError) else REFUSED
-            os.write(self._complain, f"{status} {error}\n".encode("utf-8", "backslashreplace")[:COMPLAINT_BYTES])
+            os.write(self._complain, encoded(f"{status} {error}\n")[:COMPLAINT_BYTES])
         finally:
             os._exit(status)
 

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Callable
 from typing import NoReturn
 
+from bindlaunch.idlist import whole_number
 from bindlaunch.launch.image import Image, inherited_environment, restore_signals
-from bindlaunch.launch.supervision import Supervision
+from bindlaunch.launch.supervision import FAILURE_FILE, Supervision
 from bindlaunch.messages import say
 from bindlaunch.policies.plan import Plan
 
@@ -44,7 +47,18 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
         from bindlaunch.launch.detach import detach
 
         return detach(run, plan, record.folder if record else None)
-    return run()
+    return _first_failure(run())
+
+
+def _first_failure(status: int) -> int:
+    """srun returns its tasks' highest status, which is often that of a node that it stopped. So they agree on one."""
+    path = os.environ.get(FAILURE_FILE)
+    if status and path:
+        with contextlib.suppress(OSError):
+            os.symlink(str(status), path)  # made with its content in one step, on NFS too
+        with contextlib.suppress(OSError):
+            return whole_number(os.readlink(path)) or status
+    return status
 
 
 def apply_limits(supervision: Supervision) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 STDOUT, STDERR = 1, 2  # also the bits of --tee and --redirects
 TIMED_OUT = 124
+FAILURE_FILE = "BINDLAUNCH_FAILURE_FILE"
 
 
 class Supervision(NamedTuple):

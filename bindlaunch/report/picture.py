@@ -77,6 +77,9 @@ class _Picture:
             for l3, sharers in grouped(cores, lambda core: core.l3).items()
         ]
         things = [] if number in self._shown or number is None else self._things(number)
+        if len(self._topology.sockets_by_node()) == 1 and None not in self._shown:  # there is nowhere else for them
+            things += self._things(None)
+            self._shown.add(None)
         self._shown.update([] if number is None else [number])
         cpus = text(f"CPUs {format_ids(cpu for core in cores for cpu in core.cpus)}", 10, self._width, MUTED)
         return flow([text(name, 11, bold=True), cpus, flow(caches, self._width, 4), *things], 0, 4)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = ROOT / "examples"
 RANK = ROOT / "tests/support/rank.py"
+TRAIN = EXAMPLES / "train_ddp.py"
 BINDLAUNCH = [sys.executable, "-m", "bindlaunch"]
 PATIENCE_S = 60
 TAG = "BINDLAUNCH_TEST_TAG"
@@ -122,3 +124,13 @@ class Jobs:
                 if process.environ().get(TAG) == self.env[TAG] and process.status() != psutil.STATUS_ZOMBIE:
                     found.append(process)
         return found
+
+
+def assert_trained(text, ranks):
+    """Check the output of the training example: every rank's loss fell, and all ended with the same weights."""
+    found = re.findall(r"rank (\d+): world (\d+), loss (\S+) -> (\S+), weights (\w+)", text)
+    assert sorted((int(rank), int(world)) for rank, world, *_ in found) == [(rank, ranks) for rank in range(ranks)], (
+        text
+    )
+    assert all(float(last) < float(first) / 2 for *_, first, last, _ in found), text
+    assert len({weights for *_, weights in found}) == 1, text

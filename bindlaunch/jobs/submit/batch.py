@@ -95,11 +95,12 @@ def _batch(
     folder = os.path.join(parent, f"{time.strftime('%Y%m%d-%H%M%S')}-{re.sub(r'[^A-Za-z0-9_.-]', '_', name)[:40]}")
 
     def made(folder: str, command: list[str]) -> Batch:
+        home = os.path.abspath(folder) if save else "."
         # Slurm reads % in a log's name as a pattern, and does not create its folder.
-        logs = os.path.abspath(folder).replace("%", "%%") if save else "."
+        logs = home.replace("%", "%%")
         log = f"{logs}/slurm-{'%A_%a' if 'array' in asked else '%j'}.out"
         everything: dict[str, str | None] = {"job-name": name, "output": log, **asked}
-        body = Body(os.getcwd(), _variables(slurm), [*_launcher(slurm), *command], "array" in asked)
+        body = Body(os.getcwd(), home, _variables(slurm), [*_launcher(slurm), *command], "array" in asked)
         return Batch(everything, script_text(everything, slurm, body), folder)
 
     if "\\" in os.path.abspath(folder):

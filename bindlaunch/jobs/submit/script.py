@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
+from bindlaunch.launch.supervision import FAILURE_FILE
 from bindlaunch.prepare.request import Options
 
 
 class Body(NamedTuple):
     folder: str
+    job_folder: str
     variables: Mapping[str, str]
     command: Sequence[str]
     is_array: bool = False  # its last word is then followed by the array index
@@ -30,6 +32,9 @@ def script_text(directives: Mapping[str, str | None], slurm: Options, body: Body
     ]
     lines += ["set -e", f"cd {shlex.quote(body.folder)}", *(f"module load {shlex.quote(name)}" for name in modules)]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in body.variables.items()]
+    if directives["nodes"] != "1":
+        name = '"$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"'
+        lines.append(f"export {FAILURE_FILE}={shlex.quote(body.job_folder + '/failure.')}{name}")
     step = ["srun", f"--ntasks={directives['nodes']}", "--ntasks-per-node=1", "--kill-on-bad-exit", "--export=ALL"]
     # Some releases of srun do not inherit the job's count.
     step += option_words({name: directives[name] for name in directives.keys() & {"cpus-per-task"}})

@@ -1,0 +1,124 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.running import call, output, read, refusal, run, write
+
+
+@pytest.fixture(autouse=True)
+def _without_slurm_or_a_site_file(monkeypatch):
+    """The real sbatch must never be run without the test cluster."""
+    monkeypatch.setenv("PATH", f"{os.getcwd()}/bin:{os.path.dirname(sys.executable)}")
+    monkeypatch.setenv("BINDLAUNCH_SITE", str(write("site.yaml", "")))
+    write("train.py", "import os, sys\nprint(os.environ['PYTHON_EXEC'], sys.argv[1:])")
+
+
+def script(*arguments):
+    return output(run("submit", "--print", *arguments))
+
+
+def directives(*arguments):
+    return {line[8:] for line in script(*arguments).splitlines() if line.startswith("#SBATCH ")}
+
+
+def test_the_whole_script():
+    slurm = ("-N2", "--gpus", "a100:8", "--cores", 64, "--memory", "480GiB", "--time", "2d", "-p", "gpu", "-A", "lab")
+    extras = ("--signal", "USR1@2m", "--requeue", "--modules", "cuda/12.4", "--sbatch=--qos=high")
+    assert script(*slurm, *extras, "--nproc_per_node", 8, "--mem", "node", "train.py", "--name", "a b").splitlines() == [
+        "#!/bin/bash -l",
+        *(
+            f"#SBATCH --{directive}"
+            for directive in (
+                "job-name=train.py", "output=./slurm-%j.out", "nodes=2", "ntasks-per-node=1", "gres=gpu:a100:8",
+                "cpus-per-task=64", "threads-per-core=1", "mem=480G", "time=48:00:00", "partition=gpu", "account=lab",
+                "signal=USR1@120", "requeue", "open-mode=append", "qos=high",
+            )
+        ),
+        "set -e",
+        f"cd {os.getcwd()}",
+        "module load cuda/12.4",
+        "export PYTHON_EXEC=python3",
+        'export BINDLAUNCH_FAILURE_FILE=./failure."$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"',
+        "exec srun --ntasks=2 --ntasks-per-node=1 --kill-on-bad-exit --export=ALL --cpus-per-task=64 \\",
+        f"    {sys.executable} -m bindlaunch run --nproc-per-node=8 --mem=node -- train.py --name 'a b'",
+    ]  # fmt: skip
+    assert sorted(os.listdir()) == ["site.yaml", "train.py"]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (("--nproc-per-node", 2, "--devices-per-rank", 2), "--gres=gpu:4"),
+        (("--nproc-per-node", 4, "--cores-per-rank", 8), "--cpus-per-task=32"),
+        (("--gres", "dcu:4", "--nproc-per-node", "auto", "--cores-per-rank", 8), "--cpus-per-task=32"),
+        (("--nnodes", 3), "--nodes=3"),
+        (("--time", "90m"), "--time=1:30:00"),
+    ],
+)
+def test_the_request_follows_from_the_launch(options, expected):
+    assert expected in directives(*options, "train.py")
+
+
+@pytest.mark.parametrize(
+    ("options", "hint"),
+    [
+        (("--gpus", 1, "--nproc-per-node", 4), "would not fit"),
+        (("--gpus", 4, "--nproc-per-node", 2), "would not fit"),
+        (("--gpus", 2, "--devices", "2,3"), "from 0"),
+        (("--nproc-per-node", "gpu"), "--gpus"),
+        (("--cores", 4, "--nproc-per-node", 8), "too few"),
+        (("--nodes", 2, "--nnodes", 3), "--nodes alone"),
+        (("--time", 48), "no unit"),
+        (("--time", "1:30"), "no unit"),
+        (("--mem", "64G"), "--mem"),
+        (("--sbatch=--ntasks=8",), "--nproc-per-node"),
+        (("--sbatch=--cpus-per-t=8",), "--cores"),
+        (("--job-name", "a\n#SBATCH --exclusive"), "line end"),
+        (("--master-addr", "h"), "Slurm decides"),
+        (("--retries", 1), "single launch"),
+    ],
+)
+def test_what_would_disagree_is_refused(options, hint):
+    assert hint in refusal(run("submit", *options, "train.py"))
+    assert not os.path.exists("bindlaunch-jobs")
+
+
+def test_site_defaults_yield_to_the_job_file_and_the_command_line():
+    write("site.yaml", "slurm:\n  partition: gpu\n  account: lab\n  time: 1h\n  sbatch: [--qos=low]\n")
+    write("job.yaml", "command: train.py\nslurm: {time: 12:00:00, account: mine}")
+    expected = {"--partition=gpu", "--account=other", "--time=12:00:00", "--qos=low", "--exclusive"}
+    assert directives("--account", "other", "--sbatch=--exclusive", "job.yaml") >= expected
+
+
+def test_an_array_stays_below_the_sites_limit():
+    write("g.yaml", "command: train.py\nhyperparameters: {a: {min: 1, max: 25, step: 1}}")
+    assert "--array=0-8%2" in directives("--max-array-size", 10, "--max-running", 2, "g.yaml")
+    assert "--array=0-6" in directives("--gpus", 4, "g.yaml")
+
+
+def test_a_job_that_asked_for_gpus_never_falls_back_to_cpus():
+    write("bin/sbatch", "#!/bin/sh\necho '77;cluster'", 0o755)
+    write("g.yaml", "command: train.py\ndevice_parameters: {none: {cpu: true}}")
+    assert output(run("submit", "--gpus", 2, "--vendor", "none", "g.yaml")) == "77\n"
+    assert "needs an accelerator" in refusal(run("sweep", "--manifest", next(Path().rglob("manifest.json"))))
+
+
+def test_the_script_loads_modules_and_enters_the_image():
+    write(
+        "bin/srun",
+        '#!/bin/sh\nfor word; do case $word in --*) echo "$word" >> srun; shift;; *) exec "$@";; esac; done',
+        0o755,
+    )
+    write("bin/module", '#!/bin/sh\necho "$@" >> loaded', 0o755)
+    image = ("--container-image", "registry#pytorch:24.07", "--container-mounts", "/my data:/data")
+    write("job", script(*image, "--modules", "a/1,b;c", "train.py", "$x"))
+    assert output(call("/bin/bash", "job")) == "python3 ['$x']\n" and read("loaded") == "load a/1\nload b;c\n"
+    assert f"--container-image=registry#pytorch:24.07\n--container-mounts=/my data:/data,{os.getcwd()}:" in read("srun")
+
+
+def test_without_sbatch_or_when_it_refuses_the_script_is_kept():
+    assert "is saved as" in refusal(run("submit", "train.py"))
+    write("bin/sbatch", "#!/bin/sh\nexit 1", 0o755)
+    assert "did not accept" in refusal(run("submit", "train.py")) and len(list(Path().rglob("job.sbatch"))) == 2

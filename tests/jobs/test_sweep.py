@@ -1,0 +1,197 @@
+import csv
+import io
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from bindlaunch.policies.plan import Notes
+from bindlaunch.policies.request import Placement
+from bindlaunch.policies.slots import Packing, plan_slots
+from tests.support import needs
+from tests.support.cluster import PRIVATE_NETWORK
+from tests.support.machines import Machine, dgx_a100
+from tests.support.running import (
+    BINDLAUNCH,
+    ROOT,
+    TRAIN,
+    call,
+    output,
+    read,
+    refusal,
+    run,
+    wait_for,
+    wait_for_files,
+    write,
+)
+
+
+def grid(script, values="1, 2, 3"):
+    """A trial runs the script with its value in $2."""
+    write("trial.sh", f"echo $2 >> ran; {script}")
+    return write("g.yaml", f"command: sh trial.sh\nhyperparameters:\n  x: [{values}]\n")
+
+
+def ran():
+    return sorted(read("ran").split())
+
+
+def results(*options):
+    return json.loads(output(run("sweep", "g.yaml", "--results", "--format", "json", *options)))["trials"]
+
+
+def states():
+    return [(trial["state"], trial["attempts"]) for trial in results()]
+
+
+def slots(machine, packing, **placement):
+    return plan_slots(machine.probe(), Placement(**placement), packing, {}, Notes())
+
+
+@pytest.mark.parametrize(
+    ("packing", "placement", "visible"),
+    [
+        (Packing(99), {"nproc_per_node": 1}, list("01234567")),
+        (Packing(2), {"nproc_per_node": 1}, ["0", "1"]),
+        (Packing(99), {"nproc_per_node": 3}, ["0,1,2", "3,4,5"]),
+        (Packing(99), {"nproc_per_node": 1, "devices_per_rank": 4}, ["0,1,2,3", "4,5,6,7"]),
+        (Packing(99, per_device=2), {"nproc_per_node": 1, "devices": (6, 7)}, ["6", "7", "6", "7"]),
+    ],
+)
+def test_each_slot_has_its_devices_and_cores_of_its_own_beside_them(packing, placement, visible):
+    found = slots(dgx_a100(), packing, **placement)
+    assert [slot[0].env["CUDA_VISIBLE_DEVICES"] for slot in found] == visible
+    cpus = [cpu for slot in found for rank in slot for cpu in rank.cpus]
+    assert len(cpus) == len(set(cpus))
+    assert all(rank.devices[0].location.node in rank.memory.nodes for slot in found for rank in slot)
+
+
+def test_cpu_slices_keep_to_the_grant():
+    machine = Machine(threads=1).granted("2-7")
+    assert [slot[0].cpus for slot in slots(machine, Packing(99), cores_per_rank=2)] == [(2, 3), (4, 5), (6, 7)]
+    assert [slot[0].cpus for slot in slots(machine, Packing(99, at_once=2))] == [(2, 3, 4), (5, 6, 7)]
+
+
+def test_a_trials_folder_and_a_second_run_that_has_nothing_to_do():
+    for _ in range(2):
+        output(run("sweep", grid("echo hello $BINDLAUNCH_TRIAL_ID")))
+    folder = Path("g.sweep", results()[0]["id"])
+    assert ran() == ["1", "2", "3"] and read(folder / "attempt-1.log") == f"hello {folder.name}\n"
+    assert json.loads(read(folder / "trial.json"))["parameters"] == {"x": "1"}
+    assert json.loads(read(folder / "plan.json"))["ranks"][0]["argv"] == ["sh", "trial.sh", "--x", "1"]
+
+
+def test_slots_are_refilled_as_they_free_up_and_have_different_ports(jobs):
+    script = "echo $MASTER_PORT > port.$2; [ $2 != 1 ] || until [ -e port.4 ]; do sleep 0.01; done; setsid sleep 1000 &"
+    assert jobs.run("sweep", grid(script, "1, 2, 3, 4"), "--parallel", 2, "--nproc-per-node", 2) == 0
+    assert read("port.1") not in {read(f"port.{n}") for n in (2, 3, 4)} and not jobs.alive()
+
+
+def test_retries_a_time_limit_and_redoing_failures_on_request():
+    file = grid("case $2 in 1) [ $(grep -c 1 ran) = 2 ];; 2) [ -e mended ];; 3) [ -e mended ] || sleep 1000;; esac")
+    options = ("--retries", 1, "--timeout", 1)
+    assert [run("sweep", file, *options).returncode for _ in range(2)] == [1, 1]
+    assert states() == [("succeeded", 2), ("failed", 2), ("failed", 2)] and [
+        trial["status"] for trial in results()
+    ] == [0, 1, 124]
+    write("mended", "")
+    output(run("sweep", file, "--retry-failed"))
+    assert states() == [("succeeded", 2), ("succeeded", 3), ("succeeded", 3)]
+
+
+def test_no_more_trials_start_after_enough_failures():
+    assert run("sweep", grid("false"), "--parallel", 1, "--max-failures", 2).returncode == 1
+    assert [state for state, _ in states()] == ["failed", "failed", "pending"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_trial_is_done_again_without_using_a_retry_and_a_double_run_is_refused(jobs, number):
+    file = grid("trap 'exit 0' TERM; [ $2 != 2 ] || [ -e go ] || { touch waiting; sleep 1000 & wait; }")
+    first = jobs.start("sweep", file, "--parallel", 1)
+    wait_for_files("waiting", 1)
+    assert [state for state, _ in states()] == ["succeeded", "running", "pending"]
+    assert number != signal.SIGTERM or "another sweep is running" in refusal(run("sweep", file))
+    first.send_signal(number)
+    wait_for(lambda: not jobs.alive())
+    assert states()[1] == ("interrupted", 1)
+    write("go", "")
+    output(run("sweep", file))
+    assert ran() == ["1", "2", "2", "3"]
+
+
+@needs.module("torch")
+@needs.namespaces
+def test_a_real_sweep_is_killed_halfway_extended_and_finished(jobs):
+    text = (
+        f"command: {TRAIN}\ndefault_parameters: {{steps: 50}}\nsweep: {{parallel: 1}}\nhyperparameters:\n  lr: [%s]\n"
+    )
+    command = (*PRIVATE_NETWORK, *BINDLAUNCH, "sweep", write("g.yaml", text % "0.01, 0.02, 0.03"))
+    first = jobs.popen(*command)
+    wait_for_files("g.sweep/*/attempt-1.log", 2)
+    first.kill()
+    write("g.yaml", text % "0.05, 0.01, 0.02, 0.03")
+    output(call(*command))
+    assert states() == [("succeeded", 1), ("succeeded", 1), ("succeeded", 2), ("succeeded", 1)]
+    assert results("--sort", "loss")[-1]["parameters"]["lr"] == "0.01"
+
+
+def test_results_sort_by_number_with_missing_and_nan_last():
+    script = (
+        """case $2 in 10|9) echo '{"eval": {"acc": '$2'}}' > $BINDLAUNCH_METRICS;; esac; echo loss=5; echo loss=$2"""
+    )
+    output(run("sweep", grid(script, "nan, 10, none, 9, 1e-3")))
+    loss = ("--metric", r"loss=loss=([\de.-]+$|nan)")
+    assert [trial["parameters"]["x"] for trial in results(*loss, "--sort", "loss")] == [
+        "1e-3",
+        "none",
+        "9",
+        "10",
+        "nan",
+    ]
+    assert [trial["metrics"].get("eval.acc") for trial in results("--sort=-eval.acc")] == [10, 9, None, None, None]
+    table = output(run("sweep", "--results", "--dir", "g.sweep", *loss)).splitlines()
+    assert (table[0].split(), len(table)) == (
+        ["id", "state", "status", "attempts", "seconds", "x", "loss", "eval.acc"],
+        6,
+    )
+
+
+def test_text_in_a_csv_never_becomes_a_formula():
+    script = """echo '{"=key": "@cmd"}' > $BINDLAUNCH_METRICS"""
+    done = run("sweep", grid(script, """'=1+1', '+x', '-2+3', '-1e-3', ' =a', 'a,"b'"""), "--format", "csv")
+    header, *rows = csv.reader(io.StringIO(output(done)))
+    assert [row[5] for row in rows] == ["'=1+1", "'+x", "'-2+3", "-1e-3", "' =a", 'a,"b'] and (
+        header[6],
+        rows[0][6],
+    ) == ("'=key", "'@cmd")
+
+
+def test_a_terminal_gets_a_bar_and_a_log_plain_lines(terminal):
+    terminal.type(f"bindlaunch sweep {grid('true')}\n")
+    terminal.expect("trials.*3/3")
+    assert terminal.status() == 0 and "[1/3]" not in terminal.screen
+    logged = run("sweep", "g.yaml", "--dir", "other").stderr
+    assert "[3/3]" in logged and "\x1b" not in logged
+
+
+def test_a_dry_run_shows_count_placement_and_commands_and_makes_nothing():
+    shown = output(run("sweep", grid("true"), "--dry-run", "--topology", dgx_a100().write()))
+    assert (
+        shown.startswith("3 trials to run, 3 at a time")
+        and "nvidia 2" in shown
+        and shown.endswith("sh trial.sh --x 3\n")
+    )
+    assert not os.path.exists("g.sweep")
+
+
+def test_a_stored_sweep_of_format_1_is_read_and_resumed():
+    shutil.copytree(ROOT / "tests/stored/sweep-1", ".", dirs_exist_ok=True)
+    assert [(trial["state"], trial["metrics"]) for trial in results()] == [
+        ("succeeded", {"loss": 1}),
+        ("failed", {"loss": 2}),
+    ]
+    output(run("sweep", "--manifest", "manifest.json", "--part", 0))
+    assert states() == [("succeeded", 1), ("succeeded", 2)]

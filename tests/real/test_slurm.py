@@ -1,0 +1,241 @@
+"""On a real Slurm of two nodes, n1 and n2."""
+
+import json
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs
+from tests.support.cluster import ALL_REDUCE, SLURM, mpich, slurm_cluster
+from tests.support.machines import Machine
+from tests.support.running import (
+    EXAMPLES,
+    PATIENCE_S,
+    RANK,
+    TRAIN,
+    assert_trained,
+    call,
+    lines,
+    output,
+    read,
+    run,
+    wait_for,
+    wait_for_files,
+    write,
+)
+
+pytestmark = [*SLURM, pytest.mark.xdist_group("slurm")]
+SCRIPTS = EXAMPLES / "slurm"
+PLACE = ("sh", "-c", "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $(uname -n) $MASTER_ADDR")
+A_TASK_A_NODE = ("srun", "-N2", "--ntasks-per-node=1")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with slurm_cluster() as variables:
+        yield variables
+
+
+@pytest.fixture(autouse=True)
+def _reaching_it(cluster, monkeypatch):
+    for name, value in {**cluster, "CPU_POLICY": "auto", "RANKS_PER_NODE": "1"}.items():
+        monkeypatch.setenv(name, value)
+    yield
+    call("scancel", f"--user={os.getuid()}")
+    wait_for(lambda: not call("squeue", "--noheader").stdout)
+
+
+def queued(*arguments, **options):
+    return output(call("sbatch", "--parsable", "--output=job.out", *arguments, **options)).strip()
+
+
+def ended(job):
+    """Return the job's state and exit code."""
+    wait_for(lambda: not call("squeue", "--noheader", f"--jobs={job}").stdout, 2 * PATIENCE_S)
+    return re.search(r"JobState=(\w+).*ExitCode=(\d+)", output(call("scontrol", "-o", "show", "job", job))).groups()
+
+
+@needs.module("torch")
+@pytest.mark.parametrize(
+    ("launch", "ranks"),
+    [(("srun", "-N2", "-n3", "bindlaunch", "exec"), 3), ((*A_TASK_A_NODE, "bindlaunch", "--nproc_per_node=2"), 4)],
+)
+def test_the_example_trains_across_two_nodes_with_no_address_typed(launch, ranks):
+    assert_trained(output(call(*launch, TRAIN, "--steps", 40)), ranks)
+
+
+def test_uneven_and_cyclic_layouts():
+    done = call("srun", "-N2", "-n3", "--ntasks-per-node=2", "--distribution=cyclic", "bindlaunch", *PLACE)
+    assert lines(done) == ["0/3 0/2 n1 n1", "1/3 0/1 n2 n1", "2/3 1/2 n1 n1"]
+
+
+def test_a_warning_comes_once_a_node_and_ranks_within_ranks_are_refused():
+    step = ("srun", "-N2", "--ntasks-per-node=3", "bindlaunch")
+    assert call(*step, "exec", "--ib=single", "true").stderr.count("no active adapter") == 2
+    done = call(*step, "--nproc-per-node=3", "touch", "started")
+    assert done.returncode == 125 and not os.path.exists("started")
+
+
+def test_with_a_gpu_per_task_each_is_told_device_0():
+    assert lines(
+        call("srun", "-N1", "-n2", "--gpus-per-task=1", "bindlaunch", "exec", "sh", "-c", "echo $LOCAL_RANK $DEVICE_ID")
+    ) == ["0 0", "1 0"]
+
+
+@needs.module("mpi4py")
+@needs.programs("mpirun.mpich", "mpirun.openmpi")
+@pytest.mark.parametrize("launcher", ["srun --mpi=pmi2", "mpirun.openmpi"])
+def test_an_all_reduce_works_through_exec_in_a_batch_job(launcher):
+    write("reduce.py", ALL_REDUCE)
+    job = queued(
+        "-N2",
+        "--ntasks-per-node=2",
+        "--wrap",
+        f"{launcher} bindlaunch exec reduce.py",
+        env=mpich() if "srun" in launcher else {},
+    )
+    assert ended(job) == ("COMPLETED", "0"), read("job.out")
+    assert sorted(re.findall(r"\d \d of .*", read("job.out"))) == [f"{rank} {rank} of 4 sum 10" for rank in range(4)]
+
+
+@pytest.mark.parametrize(("script", "python"), [("task_per_rank.sbatch", [sys.executable]), ("dcu_node.sbatch", [])])
+class TestTheExampleScripts:
+    def test_succeed(self, script, python):
+        assert ended(queued("-c2", SCRIPTS / script, *python, EXAMPLES / "show_binding.py")) == ("COMPLETED", "0"), (
+            read("job.out")
+        )
+        assert sorted(re.findall(r"rank (\d) of 4", read("job.out"))) == list("0123")
+
+    def test_fail_with_a_rank(self, script, python, jobs):
+        write(
+            "rank.py",
+            f"import sys\nsys.argv[1:] = ['ready', 'meet', '2:exit=7', 'forever']\nexec(open('{RANK}').read())",
+        )
+        state, status = ended(queued("-c2", SCRIPTS / script, *python, "rank.py", env=jobs.env))
+        assert state == "FAILED" and status in ("7", "143" if python else "7")  # srun returns its tasks' highest
+
+
+def test_scancel_leaves_nothing(jobs):
+    job = queued(SCRIPTS / "preemptible.sbatch", RANK, "family", "count=TERM", "ready", "forever", env=jobs.env)
+    wait_for_files("ready.*", 2)
+    output(call("scancel", job))
+    assert ended(job)[0] == "CANCELLED" and (read("got.0"), read("got.1")) == ("TERM\n", "TERM\n")
+
+
+def test_a_signal_from_slurm_reaches_each_rank_once(jobs):
+    job = queued(SCRIPTS / "preemptible.sbatch", RANK, "count=USR1", "count=USR2", "ready", "wait=go", env=jobs.env)
+    wait_for_files("ready.*", 2)
+    for name in ("USR1", "USR2"):
+        output(call("scancel", f"--signal={name}", job))
+        wait_for(lambda name=name: name in read("got.0") and name in read("got.1"))
+    write("go", "")
+    assert (ended(job), read("got.0"), read("got.1")) == (("COMPLETED", "0"), "USR1\nUSR2\n", "USR1\nUSR2\n")
+
+
+@needs.module("torch")
+def test_ranks_checkpoint_on_the_preemption_signal_and_the_requeued_job_resumes():
+    job = queued(SCRIPTS / "preemptible.sbatch", TRAIN, "--steps", 10**7, "--checkpoint", "state.pt")
+    wait_for(lambda: read("job.out").count(": training") == 2, 2 * PATIENCE_S)
+    output(call("scancel", "--signal=USR1", job))
+    wait_for(lambda: read("job.out").count("checkpoint at") == 2)
+    output(call("scontrol", "requeue", job))
+    wait_for(lambda: call("squeue", "--noheader", "--format=%T", f"--jobs={job}").stdout == "PENDING\n")
+    output(call("scontrol", "update", f"job={job}", "StartTime=now"))
+    wait_for(lambda: read("job.out").count("resumed at") == 2, 2 * PATIENCE_S)
+    saved = re.findall(r"rank (\d): checkpoint at step (\d+)", read("job.out"))
+    assert len(saved) == 2 and set(re.findall(r"resumed at step (\d+)", read("job.out"))) == {dict(saved)["0"]}
+
+
+def test_check_finds_the_tasks_of_an_srun(jobs):
+    srun = jobs.popen("srun", "-N1", "-n2", "bindlaunch", RANK, "ready", "wait=go")
+    wait_for_files("ready.*", 2)
+    done = call("nsenter", "--target", srun.pid, "--net", "bindlaunch", "check", "--format", "json", srun.pid)
+    write("go", "")
+    assert [rank["rank"] for rank in json.loads(done.stdout)["ranks"]] == [0, 1]
+
+
+@needs.module("mpi4py")
+def test_survey_folds_equal_nodes_and_names_the_odd_one():
+    step = (*A_TASK_A_NODE, "--exclusive", "--mpi=pmi2")
+    assert output(call(*step, "bindlaunch", "survey", env=mpich())).startswith("n[1-2] (2 nodes): sockets ")
+    Machine().nvidia(1, 0).nvidia(2, 1).nic("mlx5_0", 3, 0).nic("mlx5_1", 4, 1).write("n1")
+    Machine(threads=1).nvidia(1, 0).nic("mlx5_0", 3, 0, gbps=100).nic("mlx5_1", 4, 1, ports=(False,)).write("n2")
+    done = call(*step, "sh", "-c", "exec bindlaunch survey --topology $SLURMD_NODENAME", env=mpich())
+    assert done.returncode == 1 and "n2 differs:" in done.stdout
+    for difference in (
+        "threads a core: 1, not 2",
+        "devices: 1 x nvidia",
+        "mlx5_0:1: infiniband 100 Gb/s, not",
+        "mlx5_1:1: down",
+    ):
+        assert difference in done.stdout
+    assert "--mpi=" in call(*A_TASK_A_NODE, "bindlaunch", "survey", env=mpich()).stderr
+
+
+def logs():
+    return "".join(read(path) for path in Path().rglob("slurm-*.out"))
+
+
+def test_submit_on_two_nodes_from_an_awkward_folder_with_awkward_arguments(monkeypatch):
+    monkeypatch.chdir(write('it\'s a "50%j" $HOME #dir/keep', "").parent)
+    words = ["a b", "it's", '"$HOME"', "`id`;*", "two\nlines", ""]
+    write(
+        "my script.py",
+        "import json, os, sys\nsys.stdout.write(json.dumps([os.environ['RANK'], os.getcwd(), *sys.argv[1:]]) + '\\n')",
+    )
+    slurm = (
+        "--nodes",
+        2,
+        "--gres",
+        "dcu:2",
+        "--cores",
+        2,
+        "--memory",
+        "1G",
+        "--time",
+        "10m",
+        '--sbatch=--comment=a "b" \\c #d',
+    )
+    job = output(
+        run("submit", *slurm, "--job-name", "it's $5", "--nproc-per-node", 2, "--mem", "off", "my script.py", *words)
+    ).strip()
+    assert ended(job) == ("COMPLETED", "0"), logs()
+    found = sorted(json.loads(line) for line in logs().splitlines() if line.startswith("["))
+    assert found == [[str(rank), os.getcwd(), *words] for rank in range(4)]
+    again = queued("--hold", next(Path().rglob("job.sbatch")))  # the saved script alone asks for the same
+    for shown in (output(call("scontrol", "show", "job", each)) for each in (job, again)):
+        assert all(
+            part in shown
+            for part in ("JobName=it's $5", 'Comment=a "b" \\c #d', "TimeLimit=00:10:00", "dcu:2", "CPUs/Task=2")
+        )
+
+
+def test_submit_waits_and_returns_the_failing_ranks_status():
+    done = run("submit", "--wait", "--nodes", 2, RANK, "ready", "meet", "1:exit=7", "forever")
+    assert (done.returncode, done.stdout.strip().isdigit()) == (7, True), logs()
+
+
+def test_submit_prints_the_id_at_once_and_a_cancelled_job_is_no_success(jobs):
+    waiting = jobs.start("submit", "--wait", "--sbatch=--hold", "true")
+    output(call("scancel", wait_for(lambda: read("out").strip())))
+    assert waiting.wait(PATIENCE_S) == 1
+
+
+def test_a_sweep_is_an_array_over_a_frozen_list_and_submitting_again_covers_what_is_unfinished():
+    command = shlex.join(["sh", "-c", 'echo "$2" >> ran; [ "$2" != "c d" ] || [ -e mended ]', "-"])
+    grid = f"command: {json.dumps(command)}\nhyperparameters:\n  x: [%s]\n"
+    write("my grid.yaml", grid % "a, $b, c d")
+    job = output(run("submit", "--sbatch=--hold", "my grid.yaml", "--max-running", 2)).strip()
+    write("my grid.yaml", grid % "a, $b, c d, e")
+    output(call("scontrol", "release", job))
+    ended(job)
+    assert sorted(read("ran").splitlines()) == ["$b", "a", "c d"], logs()
+    write("mended", "")
+    ended(output(run("submit", "--retry-failed", "--trials-per-job", 2, "my grid.yaml")).strip())
+    assert sorted(read("ran").splitlines()) == ["$b", "a", "c d", "c d", "e"]
+    assert output(run("submit", "my grid.yaml")) == ""
+    assert output(run("sweep", "my grid.yaml", "--results")).count("succeeded") == 4
