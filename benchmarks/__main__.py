@@ -22,7 +22,7 @@ from tests.support.machines import dgx_a100
 from tests.support.tables import table
 
 IMPORT_CLICK = {"import click": [sys.executable, "-c", "import click"]}
-IDLE = ["sh", "-c", "touch up.$$; exec sleep 1000"]
+IDLE = ["sh", "-c", "touch up.${$}; exec sleep 1000"]  # torchrun would turn $$ into $
 
 
 def starting() -> None:

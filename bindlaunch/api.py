@@ -103,7 +103,7 @@ def run(plan: Plan, **options: object) -> int:
 def _launcher(caller: int) -> None:
     from bindlaunch.launch.start import supervise
 
-    kernel.signal_on_parent_death(signal.SIGKILL)
+    kernel.die_with_parent()
     if os.getppid() == caller:
         with open(int(sys.argv[1]), "rb") as orders:
             plan, supervision = pickle.load(orders)
@@ -136,7 +136,7 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
     before = {"cpus": sorted(os.sched_getaffinity(0)), "env": {name: os.environ.get(name) for name in changes}}
     _bind_threads(rank.cpus)
     if rank.memory.policy != "off":
-        kernel.set_memory_policy(*rank.memory)
+        kernel.memory_policy_setter(*rank.memory)()
         with contextlib.suppress(OSError):  # pages that cannot move still work where they are
             kernel.move_pages(launch.topology.grant.memory_nodes - set(rank.memory.nodes), rank.memory.nodes)
     os.environ.update({**changes, _BEFORE_BINDING: json.dumps(before)})

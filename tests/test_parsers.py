@@ -12,6 +12,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bindlaunch.cli.parser import split
+from bindlaunch.cli.run import run_command
 from bindlaunch.context.detect import detect
 from bindlaunch.context.hostlist import count_at, hosts
 from bindlaunch.context.model import Process
@@ -112,6 +114,33 @@ def test_lists_and_masks_round_trip(ids):
 def test_text_formats(parse, samples, data):
     with result_or_refusal():
         parse(data.draw(damaged(*samples)))
+
+
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                "--label",
+                "--label=1",
+                "--cpu",
+                "--cpu=",
+                "--cpu_list=1",
+                "--log-dir",
+                "--stage",
+                "--",
+                "-",
+                "-m",
+                "--x",
+                "a",
+                "",
+            ]
+        )
+    )
+)
+def test_the_shortcut_past_click_reads_a_line_as_click_does(words):
+    if plain := run_command.split_if_plain(words):
+        given, rest = split(run_command, words, "run")
+        assert plain == (given, list(rest))
 
 
 @given(st.binary(max_size=20))

@@ -6,8 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 
-import click
-
 from bindlaunch import userfile
 from bindlaunch.cli.command import Action, Command, exactly
 from bindlaunch.context.ranktable.rules import chip_warnings
@@ -91,19 +89,11 @@ def _write(table: RankTable, npus: Sequence[Device], path: str | None) -> int:
 
 
 def _command(action: Action, usage: str, options: Sequence[Option], example: str) -> Command:
-    command = Command(action, usage, {"Options": options}, f"bindlaunch ranktable {example}", runs_target=False)
-    command.short_help = (action.__doc__ or "").partition(".")[0].partition(",")[0]
-    return command
+    return Command(action, usage, {"Options": options}, f"bindlaunch ranktable {example}", runs_target=False)
 
 
-ranktable_command = click.Group(
-    "ranktable",
-    [
-        _command(new, "[OPTIONS]", NEW_OPTIONS, "new --devices 4-7 -o $(hostname).json"),
-        _command(merge, "[OPTIONS] FILE...", [OUTPUT], "merge node1.json node2.json -o hccl.json"),
-        _command(check, "FILE...", MACHINE[:1], "check hccl.json"),
-    ],
-    help="Make, merge and check Ascend rank tables.",
-    context_settings={"help_option_names": ["-h", "--help"]},
-    no_args_is_help=False,
-)
+ranktable_command = {
+    "new": _command(new, "[OPTIONS]", NEW_OPTIONS, "new --devices 4-7 -o $(hostname).json"),
+    "merge": _command(merge, "[OPTIONS] FILE...", [OUTPUT], "merge node1.json node2.json -o hccl.json"),
+    "check": _command(check, "FILE...", MACHINE[:1], "check hccl.json"),
+}

@@ -33,7 +33,7 @@ def submit(given: Given, words: Sequence[str]) -> int:
     batch: Batch | None
     if words[0].endswith((".yaml", ".yml")):
         file = read_file(words[0])
-        later, target = submit_command.split(words[1:])
+        later, target = submit_command.split(words[1:], "submit")
         given = layered(given, later)
         slurm = parse(layered(site, file.slurm, _among(given, SLURM_OPTIONS)), SLURM_OPTIONS)
         sweep = describe(file, _rest(given, {**SWEEP_OPTIONS, **TRIAL_OPTIONS}, "a sweep"), target)

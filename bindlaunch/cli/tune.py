@@ -43,7 +43,7 @@ def tune(given: Given, target: Sequence[str]) -> int:
 
 
 def _setting(words: Sequence[str]) -> Given:
-    setting, rest = tune_command.split(words)
+    setting, rest = tune_command.split(words, "tune")
     if rest or setting.keys() - TRIAL_OPTIONS.keys():
         raise InputError(f"--try {excerpt(' '.join(words))} is not placement options; write --try='--cpu node'")
     return setting

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Callable
+from functools import partial
 
 from bindlaunch.errors import LaunchError
 from bindlaunch.idlist import format_ids
@@ -13,12 +15,14 @@ from bindlaunch.policies.binders import binder_words
 from bindlaunch.policies.plan import Memory, Plan, RankPlan
 
 
-def bind(rank: RankPlan, binder: str) -> None:
-    """Bind this process, as far as the binder's own program will not."""
+def binding_calls(rank: RankPlan, binder: str) -> list[Callable[[], object]]:
+    """Return the calls that bind a process, as far as the binder's own program will not."""
+    calls: list[Callable[[], object]] = []
     if binder == "native" and os.sched_getaffinity(0) != set(rank.cpus):
-        os.sched_setaffinity(0, rank.cpus)
+        calls.append(partial(os.sched_setaffinity, 0, rank.cpus))
     if binder != "numactl" and rank.memory.policy != "off":
-        kernel.set_memory_policy(*rank.memory)
+        calls.append(kernel.memory_policy_setter(*rank.memory))
+    return calls
 
 
 def feasible(plan: Plan, memory_was_asked_for: bool) -> Plan:

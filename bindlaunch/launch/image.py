@@ -6,11 +6,12 @@ import errno
 import os
 import signal
 from collections.abc import Mapping
+from functools import cache
 from typing import NoReturn
 
 from bindlaunch import processes
 from bindlaunch.errors import LaunchError
-from bindlaunch.launch.binding import bind
+from bindlaunch.launch.binding import binding_calls
 from bindlaunch.launch.programs import NOT_EXECUTABLE, NOT_FOUND, find_program
 from bindlaunch.messages import encoded
 from bindlaunch.policies.binders import binder_words
@@ -35,20 +36,21 @@ def restore_signals() -> None:
 
 
 class Image:
-    """All that a process needs to become a rank, worked out before the fork, after which each page touched is copied."""
+    """All that a process needs to become a rank, worked out before the fork."""
 
     def __init__(self, rank: RankPlan, binder: str, env: Mapping[str, str]) -> None:
-        self._rank, self._binder = rank, binder
+        self._rank, self._binding = rank, binding_calls(rank, binder)
         words = [*binder_words(rank, binder), *rank.argv]
         self._program = program = words[0]
         self._argv = list(map(encoded, words))
-        self._path = program if "/" in program else os.path.abspath(find_program(program) or program)
+        self._path = _located(program)
         self._env = {**env, "PWD": os.path.abspath(rank.folder)} if rank.folder else env
 
     def become(self) -> NoReturn:
         rank = self._rank
         try:
-            bind(rank, self._binder)
+            for call in self._binding:
+                call()
             if rank.folder:
                 os.chdir(rank.folder)
         except OSError as error:
@@ -70,6 +72,11 @@ class Image:
             hint = "; check its #! line and its line ends" if missing and os.path.exists(self._path) else ""
             status = NOT_FOUND if missing else NOT_EXECUTABLE
             raise LaunchError(f"cannot run {self._program}: {error.strerror}{hint}", status) from error
+
+
+@cache
+def _located(program: str) -> str:
+    return program if "/" in program else os.path.abspath(find_program(program) or program)
 
 
 def _is_binary(path: str) -> bool:

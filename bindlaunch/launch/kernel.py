@@ -5,8 +5,9 @@ from __future__ import annotations
 import ctypes
 import errno
 import os
+import signal
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 MODES = {"off": 0, "preferred": 1, "node": 2, "interleave": 3, "local": 4}
 PREFERRED_MANY = 5  # since Linux 5.15
@@ -40,47 +41,49 @@ def _bit_mask(bits: Iterable[int]) -> ctypes.Array[ctypes.c_ulong]:
     return mask
 
 
-def _system_call(name: str, *arguments: object) -> int:
+def _system_call(name: str, *arguments: object) -> Callable[[], int]:
+    """Return the call, ready to be made."""
     numbers = SYSTEM_CALLS.get(os.uname().machine) if WORD_BITS == 64 else None
     if numbers is None:
         raise OSError(errno.ENOSYS, "this processor's system calls are unknown to bindlaunch")
     values = [ctypes.c_long(value) if isinstance(value, int) else value for value in (numbers[name], *arguments)]
-    return _checked(_libc.syscall(*values))
+    return _ready(_libc.syscall, *values)
 
 
-def set_memory_policy(policy: str, nodes: Collection[int]) -> None:
-    """Set the policy of this thread, which its children and the program that it execs inherit."""
+def _ready(function: Callable[..., int], *arguments: object) -> Callable[[], int]:
+    """A forked child pays for each page that it touches, so a call's arguments are built before the fork."""
+    return lambda: _checked(function(*arguments))
+
+
+def memory_policy_setter(policy: str, nodes: Collection[int]) -> Callable[[], int]:
+    """Return what sets the policy of the calling thread, which its children and the program that it execs inherit."""
     mode = PREFERRED_MANY if policy == "preferred" and len(nodes) > 1 else MODES[policy]
     # The kernel reads one bit fewer than it is told.
-    _system_call("set_mempolicy", mode, _bit_mask(() if policy == "local" else nodes), MAX_NODES + 1)
+    return _system_call("set_mempolicy", mode, _bit_mask(() if policy == "local" else nodes), MAX_NODES + 1)
 
 
 def try_memory_policy(policy: str, nodes: Collection[int]) -> None:
-    """Raise what `set_memory_policy` would, and leave the policy as it is."""
+    """Raise what setting the policy would, and leave it as it is."""
     mode, mask = ctypes.c_int(0), _bit_mask(())
     try:
-        _system_call("get_mempolicy", ctypes.byref(mode), mask, MAX_NODES + 1, 0, 0)
+        _system_call("get_mempolicy", ctypes.byref(mode), mask, MAX_NODES + 1, 0, 0)()
     except OSError:
         mode = ctypes.c_int(0)
-    set_memory_policy(policy, nodes)
-    _system_call("set_mempolicy", mode.value, mask, MAX_NODES + 1)
+    memory_policy_setter(policy, nodes)()
+    _system_call("set_mempolicy", mode.value, mask, MAX_NODES + 1)()
 
 
 def move_pages(sources: Iterable[int], targets: Iterable[int]) -> None:
-    _system_call("migrate_pages", 0, MAX_NODES + 1, _bit_mask(sources), _bit_mask(targets))
+    _system_call("migrate_pages", 0, MAX_NODES + 1, _bit_mask(sources), _bit_mask(targets))()
 
 
-def _prctl(option: int, value: int) -> None:
-    _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+def _prctl(option: int, value: int) -> Callable[[], int]:
+    return _ready(_libc.prctl, option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
 
 
-def adopt_orphans() -> None:
-    """Become the parent of every descendant whose own parent ends."""
-    _prctl(PR_SET_CHILD_SUBREAPER, 1)
-
-
-def signal_on_parent_death(signal_number: int) -> None:
-    _prctl(PR_SET_PDEATHSIG, signal_number)
+adopt_orphans = _prctl(PR_SET_CHILD_SUBREAPER, 1)  # become the parent of every descendant whose own parent ends
+die_with_parent = _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+unblock_signals = _ready(_libc.sigprocmask, int(signal.SIG_SETMASK), _bit_mask(()), None)
 
 
 def open_signals(signal_numbers: Iterable[int]) -> int:

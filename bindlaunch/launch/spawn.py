@@ -19,6 +19,9 @@ COMPLAINT_BYTES = 1024
 class Starts:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
+        # Blocked, these do us no harm, and a rank has only to unblock them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGPIPE, signal.SIGXFSZ))
+        restore_signals()
         self._nothing = os.open(os.devnull, os.O_RDONLY)
         self._complaints, self._complain = os.pipe()
         os.set_blocking(self._complain, False)
@@ -44,7 +47,7 @@ class Starts:
         status = REFUSED
         try:
             os.setpgid(0, 0)
-            kernel.signal_on_parent_death(signal.SIGKILL)
+            kernel.die_with_parent()
             if os.getppid() == supervisor:
                 if not has_stdin:
                     os.dup2(self._nothing, 0)
@@ -52,8 +55,7 @@ class Starts:
                     os.dup2(descriptor, target)
                 if prepare:
                     prepare()
-                restore_signals()
-                signal.pthread_sigmask(signal.SIG_SETMASK, ())
+                kernel.unblock_signals()
                 image.become()
         except BaseException as error:
             status = error.status if isinstance(error, LaunchError) else REFUSED

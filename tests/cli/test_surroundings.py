@@ -6,7 +6,7 @@ import sysconfig
 
 import pytest
 
-from bindlaunch.cli.root import COMMANDS
+from bindlaunch.cli.registry import COMMANDS
 from tests.support import needs
 from tests.support.running import BINDLAUNCH, ROOT, call, lines, output, run, write
 
@@ -102,7 +102,7 @@ def imported_by(*arguments):
 @pytest.mark.parametrize("command", ["run", "exec"])
 def test_a_plain_launch_imports_only_what_it_needs(command):
     added = imported_by("-m", "bindlaunch", command, "--vendor", "none", "true") - imported_by(
-        "-c", "import click, runpy, gettext, locale"
+        "-c", "import contextlib, ctypes, functools, re, runpy, signal, typing"
     )
     ours = {name.removeprefix("bindlaunch.") for name in added if name.startswith("bindlaunch.")}
     expected = set(
@@ -111,22 +111,19 @@ def test_a_plain_launch_imports_only_what_it_needs(command):
     assert ours == {name for name in expected if name not in ("#", "run", "alone")}
     others = {name.lstrip("_").partition(".")[0] for name in added if not name.startswith("bindlaunch")}
     assert others <= {
-        "contextlib",
-        "ctypes",
+        "collections",
         "future__",
         "gc",
         "importlib",
         "resource",
         "select",
-        "signal",
         "socket",
-        "struct",
-        "sysconfig",
-        "threading",
+        "typing",
+        "warnings",
     }
 
 
-@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS if name != "ranktable"), ["ranktable", "new"]])
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])
 def test_help_fits_two_screens_and_has_examples(command):
     text = output(run(*command, "--help")).splitlines()
     assert "Examples:" in text and len(text) <= 80 and max(map(len, text)) <= 100
