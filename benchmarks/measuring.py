@@ -14,7 +14,8 @@ from collections.abc import Callable, Mapping, Sequence
 BINDLAUNCH = [sys.executable, "-m", "bindlaunch"]
 BARE_LOOP = (
     "import os, sys\n"
-    "pids = [os.posix_spawnp(sys.argv[2], sys.argv[2:], {**os.environ, 'RANK': str(n)}) for n in range(int(sys.argv[1]))]\n"
+    "pids = [os.posix_spawnp(sys.argv[2], sys.argv[2:], {**os.environ, 'RANK': "
+    "str(n)}) for n in range(int(sys.argv[1]))]\n"
     "for pid in pids: os.waitpid(pid, 0)"
 )
 Command = Sequence[str]

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from bindlaunch.errors import InputError
 
 MIB = 1 << 20
+SMALL_FILE_BYTES = 1 << 14
 
 
 def decode(data: bytes) -> str:
@@ -28,7 +29,8 @@ def decode(data: bytes) -> str:
 
 def read_text(path: str, what: str, limit_mib: int) -> str:
     with os_errors(f"cannot read the {what} {path}"), open(path, "rb") as file:
-        data = file.read(limit_mib * MIB + 1)
+        data = file.read(SMALL_FILE_BYTES)  # a read allocates all that it asks for
+        data += file.read(limit_mib * MIB) if len(data) == SMALL_FILE_BYTES else b""
     if len(data) > limit_mib * MIB:
         raise InputError(f"{path} is larger than {limit_mib} MiB, the limit for a {what}; is it the right file?")
     return decode(data)

@@ -64,7 +64,8 @@ def train(arguments, device, warnings):
     digest = hashlib.sha256(repr(weights.tolist()).encode()).hexdigest()[:16]
     speed = len(losses) / (time.perf_counter() - began)
     say(
-        f"world {dist.get_world_size()}, loss {losses[0]:.4f} -> {losses[-1]:.4f}, weights {digest}, {speed:.1f} steps/s"
+        f"world {dist.get_world_size()}, loss {losses[0]:.4f} -> {losses[-1]:.4f}, "
+        f"weights {digest}, {speed:.1f} steps/s"
     )
     return {"loss": losses[-1], "steps_per_s": speed}
 

@@ -39,7 +39,10 @@ def test_run_returns_the_status_and_leaves_the_callers_signals_alone():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_outlives_the_caller(jobs, number):
-    code = f"import bindlaunch, signal; signal.signal(2, signal.default_int_handler); bindlaunch.run(bindlaunch.make_plan(['{RANK}', 'family', 'ready', 'forever']))"
+    code = (
+        "import bindlaunch, signal; signal.signal(2, signal.default_int_handler); "
+        f"bindlaunch.run(bindlaunch.make_plan(['{RANK}', 'family', 'ready', 'forever']))"
+    )
     caller = jobs.popen(sys.executable, "-c", code)
     wait_for_files("ready.*", 1)
     caller.send_signal(number)

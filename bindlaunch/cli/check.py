@@ -54,6 +54,7 @@ check_command = Command(
     check,
     "[OPTIONS] [PID...]",
     {"Options": OWN},
-    "bindlaunch check\nbindlaunch check $(pgrep -f torchrun)\nsrun --overlap --jobid 1234 bindlaunch check --format json",
+    "bindlaunch check\nbindlaunch check $(pgrep -f torchrun)\n"
+    "srun --overlap --jobid 1234 bindlaunch check --format json",
     runs_target=False,
 )

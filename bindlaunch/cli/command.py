@@ -22,7 +22,7 @@ class Command:
         also: Mapping[str, Option] | None = None,
         runs_target: bool = True,
     ) -> None:
-        """`also` holds options that are taken and not shown. With `runs_target`, options end at the first plain word."""
+        """`also` has options that are taken and not shown. With `runs_target`, the first plain word ends them."""
         self.action, self.usage, self.sections, self.examples = action, usage, sections, examples
         self.runs_target = runs_target
         shown = {option.name: option for options in sections.values() for option in options}
@@ -46,7 +46,7 @@ class Command:
         return split(self, arguments, name)
 
     def split_if_plain(self, arguments: Sequence[str]) -> tuple[Given, Sequence[str]] | None:
-        """Read the usual line, of known long options and then a target, without click, whose import is a fifth of a launch."""
+        """Read the usual line, long options and then a target, without click: its import is a quarter of a launch."""
         given: dict[str, str | bool] = {}
         words = list(arguments)
         while words and words[0].startswith("-") and words[0] != "--":

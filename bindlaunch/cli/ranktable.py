@@ -58,7 +58,8 @@ def check(given: Given, paths: Sequence[str]) -> int:
     for table in _read(paths, "check"):
         _warn(table, npus)
         print(
-            f"{table.path}: version {table.version}, {counted(len(table.servers), 'server')}, {counted(table.size, 'rank')}"
+            f"{table.path}: version {table.version}, {counted(len(table.servers), 'server')}, "
+            f"{counted(table.size, 'rank')}"
         )
     return 0
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 from collections.abc import Sequence
 
@@ -40,8 +39,6 @@ def _launch(given: Given, target: Sequence[str], as_task: bool) -> int:
         say(warning)
     if launch.replaces_us:
         become(launch.plan, launch.supervision)
-    gc.freeze()
-    gc.enable()
     return supervise(launch.plan, launch.supervision)
 
 

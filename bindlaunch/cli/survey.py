@@ -83,6 +83,7 @@ survey_command = Command(
     survey,
     "[OPTIONS]",
     {"Output": [FORMAT], "Placement": SECTIONS["Placement"]},
-    "srun --mpi=pmix --nodes 16 --ntasks-per-node 1 --exclusive bindlaunch survey\nmpirun --map-by ppr:1:node bindlaunch survey",
+    "srun --mpi=pmix --nodes 16 --ntasks-per-node 1 --exclusive bindlaunch survey\n"
+    "mpirun --map-by ppr:1:node bindlaunch survey",
     runs_target=False,
 )

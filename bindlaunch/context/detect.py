@@ -27,7 +27,8 @@ def detect(process: Process) -> Task | None:
     task = min(tasks, key=lambda task: _depth(task, process)) if len(set(tasks)) > 1 else tasks[0]
     if task.local_rank >= (task.local_size or MAX_LOCAL_RANKS) or (task.local_size or 0) > MAX_LOCAL_RANKS:
         raise InputError(
-            f"the variables of {task.launcher} give local rank {task.local_rank} of {task.local_size or 'an unknown number'}, "
+            f"the variables of {task.launcher} give local rank {task.local_rank} "
+            f"of {task.local_size or 'an unknown number'}, "
             f"which cannot be (the limit is {MAX_LOCAL_RANKS}); unset those that an earlier job left behind"
         )
     return task

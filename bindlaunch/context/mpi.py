@@ -9,7 +9,7 @@ from bindlaunch.context.model import Process, Task
 
 
 class Flavour(NamedTuple):
-    """The names that one launcher gives its variables."""
+    """The names that one launcher gives its variables; of several in one field, the first that is set counts."""
 
     launcher: str
     rank: str
@@ -28,7 +28,7 @@ def _world(launcher: str, prefix: str, nnodes: str = "", job: str = "") -> Flavo
 
 FLAVOURS = (
     _world("jsrun", "JSM_NAMESPACE", job="LSB_JOBID"),
-    _world("mpirun", "OMPI_COMM_WORLD", "OMPI_MCA_orte_num_nodes OMPI_MCA_num_nodes", "PMIX_NAMESPACE OMPI_MCA_ess_base_jobid"),
+    _world("mpirun", "OMPI_COMM_WORLD", "OMPI_MCA_orte_num_nodes OMPI_MCA_num_nodes", "PMIX_NAMESPACE"),
     _world("mpirun", "MV2_COMM_WORLD", job="MPIRUN_ID"),
     Flavour("mpirun", "PMI_RANK PMI_ID", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     Flavour(

@@ -36,7 +36,7 @@ def judge(samples: Mapping[str, Sequence[float]], higher_is_better: bool) -> Ver
 
 
 def runs_needed(settings: int) -> int:
-    """Return how often to run each setting, so that a clear difference shows even if one pair of runs is out of order."""
+    """Return how often to run each setting, so that a clear difference survives one pair out of order."""
     return next(runs for runs in count(1) if 4 / comb(2 * runs, runs) <= SIGNIFICANCE / max(1, comb(settings, 2)))
 
 

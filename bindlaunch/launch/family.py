@@ -59,4 +59,7 @@ def stuck_report(stuck: list[Process]) -> str:
         return f"pid {process.pid} ({process.name}, state {process.state}{f' in {place}' if place else ''})"
 
     names = ", ".join(map(line, stuck[:8])) + (f" and {len(stuck) - 8} more" if len(stuck) > 8 else "")
-    return f"SIGKILL did not end {names or 'a process'}, which may still hold a device; look for a hung driver or file system"
+    return (
+        f"SIGKILL did not end {names or 'a process'}, which may still hold a device; "
+        "look for a hung driver or file system"
+    )

@@ -7,6 +7,7 @@ supervisor is killed, its orphans come to the launcher, which kills them.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import time
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, NoReturn
 from bindlaunch import processes
 from bindlaunch.errors import REFUSED, LaunchError
 from bindlaunch.launch import kernel
+from bindlaunch.launch.evidence import Evidence
 from bindlaunch.launch.family import KILL_ROUND_S, KILL_WAIT_S, signal_each, signal_name, stuck_report
 from bindlaunch.launch.outcome import exit_status
 from bindlaunch.launch.signals import RELAYED, STOPPING, heeded
@@ -39,10 +41,13 @@ class Launcher:
         self._signals = {*self._stopping, *heeded(*RELAYED, signal.SIGTSTP), signal.SIGCHLD}
         self._pipes: dict[int, int] = {}  # to each supervisor, by its pid
         self._give_up_at: float | None = None
+        self._evidence = Evidence()
         self.stop_signal: int | None = None
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
         kernel.adopt_orphans()
+        gc.freeze()  # or each collection would copy the pages that we share with our forks
+        gc.enable()
         # A shell that execs us leaves us its background jobs.
         self._bystanders = {child.pid for child in processes.children(os.getpid())}
 
@@ -69,7 +74,7 @@ class Launcher:
         if pid == 0:
             for descriptor in (tell, *self._pipes.values()):
                 os.close(descriptor)
-            _supervise(lambda: Supervisor(plan, supervision, listen, record, on_start), output, on_end)
+            _supervise(lambda: Supervisor(plan, supervision, listen, self._evidence, record, on_start), output, on_end)
         os.close(listen)
         os.set_blocking(tell, False)
         self._pipes[pid] = tell

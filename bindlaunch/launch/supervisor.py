@@ -40,6 +40,7 @@ class Supervisor:
         plan: Plan,
         supervision: Supervision,
         launcher: int,
+        evidence: Evidence,
         record: Record | None,
         on_start: Callable[[], None] | None,
     ) -> None:
@@ -48,7 +49,7 @@ class Supervisor:
         self._loop = Loop()
         self._listener = Listener(self._loop, launcher, self._stopping | heeded(*RELAYED), self._on_signal, self._reap)
         self._output = Output(self._loop, plan, supervision, record.folder if record else None)
-        self._evidence = Evidence()
+        self._evidence = evidence
         self._deadline = None if supervision.timeout is None else time.monotonic() + supervision.timeout
         self._running: dict[int, Worker] = {}
         self._failed: Worker | None = None

@@ -38,7 +38,8 @@ def plan_slots(
         room = len(groups) * (packing.per_device or 1)
         if packing.at_once and packing.at_once > room:
             raise PlacementError(
-                f"--parallel {packing.at_once}: {counted(len(devices), 'device')} have room for {room}; see --trials-per-device"
+                f"--parallel {packing.at_once}: {counted(len(devices), 'device')} have room for {room}; "
+                "see --trials-per-device"
             )
         choices = [placement._replace(devices=tuple(device.index for device in group)) for group in groups]
     elif packing.per_device:

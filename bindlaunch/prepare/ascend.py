@@ -102,7 +102,8 @@ def job_of_table(
         or (task and task.local_rank >= len(ranks))
     ):
         raise InputError(
-            f"{table.path} has {counted(len(table.servers), 'server')} and gives this one {counted(len(ranks), 'rank')}, "
+            f"{table.path} has {counted(len(table.servers), 'server')} and gives "
+            f"this one {counted(len(ranks), 'rank')}, "
             f"not {count} on each of {nnodes}; let the table decide, or make another"
         )
     master = table.servers[0]

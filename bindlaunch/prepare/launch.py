@@ -83,7 +83,8 @@ def _role_under(task: Task, options: Options) -> tuple[Task | None, bool]:
     if options.get("nproc_per_node", 1) != 1:
         raise InputError(
             f"{task.launcher} has started several tasks on a node, and each would start --nproc-per-node "
-            f"{options['nproc_per_node']} ranks; leave that option out to make each task a rank, or start one task a node"
+            f"{options['nproc_per_node']} ranks; leave that option out to make each task a rank, "
+            "or start one task a node"
         )
     return task, True
 
@@ -132,7 +133,8 @@ def _with_local_size(task: Task, topology: Topology, placement: Placement, warni
     stated = placement.nproc_per_node and count_ranks(topology, placement)
     if task.local_size and stated not in (None, 1, task.local_size):
         raise InputError(
-            f"`exec` makes one rank of each task, and {task.launcher} has started {task.local_size} here, not {stated}; "
+            "`exec` makes one rank of each task, "
+            f"and {task.launcher} has started {task.local_size} here, not {stated}; "
             "leave --nproc-per-node out, or use `bindlaunch run`"
         )
     if task.local_size:

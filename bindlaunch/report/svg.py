@@ -37,7 +37,10 @@ def tile(
         size = 9 if number else 11
         shown = line[: int(width / (size * LETTER_WIDTH)) + 1]
         baseline = height / 2 + 4 + 12 * number - 6 * (len(lines) - 1)
-        markup += f'<text x="{width / 2:g}" y="{baseline:g}" font-size="{size}" fill="{colour}" text-anchor="middle">{_escaped(shown)}</text>'
+        markup += (
+            f'<text x="{width / 2:g}" y="{baseline:g}" font-size="{size}" fill="{colour}" '
+            f'text-anchor="middle">{_escaped(shown)}</text>'
+        )
     return Box(width, height, markup)
 
 
@@ -62,7 +65,10 @@ def framed(inner: Box, padding: float, fill: str, stroke: str = "none") -> Box:
 
 def document(box: Box) -> str:
     size = f'width="{box.width:g}" height="{box.height:g}" viewBox="0 0 {box.width:g} {box.height:g}"'
-    return f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="Helvetica, Arial, sans-serif">\n{box.markup}</svg>\n'
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="Helvetica, Arial, sans-serif">\n'
+        f"{box.markup}</svg>\n"
+    )
 
 
 def _moved(box: Box, x: float, y: float) -> str:

@@ -61,7 +61,7 @@ def test_with_no_home_and_no_tmpdir():
 
 @needs.namespaces
 def test_as_a_user_who_is_not_root_with_a_read_only_home():
-    # Python, the project and this folder may lie below root's own folders, so they are mounted where others can reach them.
+    # Python, the project and this folder may lie below root's own folders, so they are mounted for others.
     places = {
         sys.base_prefix: "python",
         sysconfig.get_path("purelib"): "packages",

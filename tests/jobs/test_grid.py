@@ -99,7 +99,10 @@ def test_errors_name_file_and_line(text, message):
 
 def test_aliases_work_and_ones_that_explode_are_refused():
     assert printed("x-base: &base {a: 1, b: 2}\ndefault_parameters: {<<: *base, b: 3}") == ["--a 1 --b 3"]
-    wide = f"x-v: &v [{', '.join(map(str, range(1000)))}]\nhyperparameters: {{{', '.join(f'k{n}: *v' for n in range(1000))}}}"
+    wide = (
+        f"x-v: &v [{', '.join(map(str, range(1000)))}]\n"
+        f"hyperparameters: {{{', '.join(f'k{n}: *v' for n in range(1000))}}}"
+    )
     deep = "x-0: &m0 {a: 1}\n" + "".join(f"x-{n}: &m{n} {{<<: [{f'*m{n - 1}, ' * 9}]}}\n" for n in range(1, 12))
     for text in (wide, deep + "default_parameters: *m11", "default_parameters: &self {<<: *self}"):
         with pytest.raises(InputError):
@@ -108,7 +111,10 @@ def test_aliases_work_and_ones_that_explode_are_refused():
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_as_editors_save_it(encoding):
-    text = "---\r\nhyperparameters:\r\n\tname:\t[é, b]\t# two\r\ndefault_parameters:\r\n\xa0\xa0steps:\xa0100\xa0 \r\n\r\n...\r\n"
+    text = (
+        "---\r\nhyperparameters:\r\n\tname:\t[é, b]\t# two\r\ndefault_parameters:\r\n"
+        "\xa0\xa0steps:\xa0100\xa0 \r\n\r\n...\r\n"
+    )
     assert printed(decode(text.encode(encoding))) == ["--name 'é' --steps 100", "--name b --steps 100"]
     assert "line 5" in parse_job_file(decode(text.encode(encoding)), "g.yaml").warnings[0]
 

@@ -26,7 +26,8 @@ def directives(*arguments):
 def test_the_whole_script():
     slurm = ("-N2", "--gpus", "a100:8", "--cores", 64, "--memory", "480GiB", "--time", "2d", "-p", "gpu", "-A", "lab")
     extras = ("--signal", "USR1@2m", "--requeue", "--modules", "cuda/12.4", "--sbatch=--qos=high")
-    assert script(*slurm, *extras, "--nproc_per_node", 8, "--mem", "node", "train.py", "--name", "a b").splitlines() == [
+    launch = ("--nproc_per_node", 8, "--mem", "node", "train.py", "--name", "a b")
+    assert script(*slurm, *extras, *launch).splitlines() == [
         "#!/bin/bash -l",
         *(
             f"#SBATCH --{directive}"

@@ -8,7 +8,10 @@ from tests.support.running import BINDLAUNCH, EXAMPLES, ROOT, call, lines, outpu
 
 SHOW = EXAMPLES / "show_binding.py"
 CPUS = sorted(os.sched_getaffinity(0))
-MASKS = "import os, threading\nthreading.Thread(target=lambda: print(os.environ['RANK'], sorted(os.sched_getaffinity(0)))).start()"
+MASKS = (
+    "import os, threading\n"
+    "threading.Thread(target=lambda: print(os.environ['RANK'], sorted(os.sched_getaffinity(0)))).start()"
+)
 
 
 def failing(call_name, error, *arguments):
@@ -68,7 +71,8 @@ def test_the_shell_form_of_a_plan_does_what_run_does():
         2,
         "sh",
         "-c",
-        'echo "$1" $(head -c 200 /proc/self/numa_maps | cut -d" " -f2 | head -1) $RANK $(grep Cpus_allowed_list /proc/self/status)',
+        'echo "$1" $(head -c 200 /proc/self/numa_maps | cut -d" " -f2 | head -1) '
+        "$RANK $(grep Cpus_allowed_list /proc/self/status)",
         "-",
         "a 'b' $(c)",
     )

@@ -132,7 +132,10 @@ def test_a_process_that_sigkill_does_not_end_is_named_and_left(jobs):
     )
     wait_for_files("ready.*", 2)
     stuck = int(read("pid.0"))
-    seize = f"import ctypes, signal; assert ctypes.CDLL(None).ptrace(0x4206, {stuck}, 0, 0x40) == 0; open('held', 'w'); signal.pause()"
+    seize = (
+        f"import ctypes, signal; assert ctypes.CDLL(None).ptrace(0x4206, {stuck}, "
+        "0, 0x40) == 0; open('held', 'w'); signal.pause()"
+    )
     tracer = jobs.popen(sys.executable, "-c", seize)
     wait_for(lambda: os.path.exists("held") or tracer.poll())
     if tracer.poll():
@@ -145,7 +148,10 @@ def test_a_process_that_sigkill_does_not_end_is_named_and_left(jobs):
 
 
 ROUNDS = int(os.environ.get("BINDLAUNCH_FAULT_ROUNDS", 25))
-TREE = "sleep 1000 & setsid sleep 1000 & (setsid sh -c 'trap \"\" TERM; sleep 1000' &); while echo line; do sleep 0.01; done"
+TREE = (
+    'sleep 1000 & setsid sleep 1000 & (setsid sh -c \'trap "" TERM; '
+    "sleep 1000' &); while echo line; do sleep 0.01; done"
+)
 
 
 @pytest.mark.parametrize("seed", range(ROUNDS))

@@ -7,13 +7,18 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bindlaunch.launch.evidence import oom_kills
+from bindlaunch.launch.evidence import oom_counter, oom_kills
 from tests.support import needs
 from tests.support.machines import Machine, four_gpus
 from tests.support.running import PATIENCE_S, RANK, lines, read, refusal, run, wait_for, wait_for_files, write
 
 TWO = ("--nproc-per-node", 2)
-HANGING = "import os, time\ndef stuck_in_all_reduce():\n    print('ready'); open('ready.' + os.environ['RANK'], 'w'); time.sleep(1000)\nstuck_in_all_reduce()\n"
+HANGING = """
+    import os, time
+    def stuck_in_all_reduce():
+        print("ready"); open("ready." + os.environ["RANK"], "w"); time.sleep(1000)
+    stuck_in_all_reduce()
+"""
 
 
 def test_the_report_names_the_first_failing_rank_its_place_its_log_and_its_last_words():
@@ -51,7 +56,8 @@ def test_the_counter_of_either_cgroup_version_is_found():
         "proc/self/cgroup": "4:memory:/job",
         "sys/fs/cgroup/memory/job/memory.oom_control": "oom_kill_disable 0\noom_kill 3",
     }
-    assert [oom_kills(Machine().having(files).source()) for files in (two, one, {})] == [2, 3, None]
+    sources = [Machine().having(files).source() for files in (two, one, {})]
+    assert [oom_kills(source, oom_counter(source)) for source in sources] == [2, 3, None]
 
 
 @needs.module("torch")
@@ -135,7 +141,8 @@ def test_the_survivors_of_a_failure_can_be_left_running(jobs):
 def test_the_record_has_plan_times_statuses_and_peak_memory_of_each_attempt():
     write(
         "train.py",
-        "import os, sys\nblock = b'x' * (80 << 20)\nprint('try')\nsys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')\n",
+        "import os, sys\nblock = b'x' * (80 << 20)\nprint('try')\n"
+        "sys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')\n",
     )
     for _ in range(2):
         assert run("--log-dir", "logs", "--max-restarts", 1, "train.py").returncode == 0

@@ -53,7 +53,8 @@ def test_bytes_pass_as_they_are():
 def test_lines_written_in_pieces_never_mix_even_with_both_streams_in_one_pipe():
     write(
         "pieces.py",
-        "import os\nfor piece in range(3000):\n    for fd in 1, 2:\n        os.write(fd, os.environb[b'RANK'] + b'\\n' * (piece % 3 == 2))\n",
+        "import os\nfor piece in range(3000):\n    for fd in 1, 2:\n"
+        "        os.write(fd, os.environb[b'RANK'] + b'\\n' * (piece % 3 == 2))\n",
     )
     done = run(
         "--nproc-per-node", 4, "--cpu", "off", "--label", "pieces.py", stdout=subprocess.PIPE, stderr=subprocess.STDOUT
@@ -179,8 +180,16 @@ def test_512_ranks_start_under_the_usual_limit_of_open_files_and_keep_it(limit):
         "-c",
         "ulimit -n; flock -s gate true",
     )
-    hold = f"import fcntl, glob, sys, time\ngate = open('gate', 'w'); fcntl.flock(gate, fcntl.LOCK_EX); print(flush=True)\nend = time.time() + {PATIENCE_S}\nwhile len(glob.glob('logs/*/*/*/output.log')) < 512 and time.time() < end: time.sleep(0.05)"
-    with subprocess.Popen([sys.executable, "-c", hold], stdout=subprocess.PIPE) as gate:
+    hold = f"""
+        # Keep the ranks waiting until all have started.
+        import fcntl, glob, time
+        gate, end = open("gate", "w"), time.time() + {PATIENCE_S}
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        print(flush=True)
+        while len(glob.glob("logs/*/*/*/output.log")) < 512 and time.time() < end:
+            time.sleep(0.05)
+    """
+    with subprocess.Popen([sys.executable, write("hold.py", hold)], stdout=subprocess.PIPE) as gate:
         gate.stdout.readline()
         done = call("sh", "-c", f'ulimit {limit} 1024 && exec "$@"', "-", *launch)
     assert lines(done) == sorted(f"[{rank}] 1024" for rank in range(512))

@@ -22,7 +22,8 @@ SCENARIOS = {}
 # Ranks are shell scripts, since Python takes a second to start here.
 FILES = {
     "cpus": "set -- $(grep Cpus_allowed_list /proc/$$/status); echo $RANK $2 $UCX_NET_DEVICES",
-    "hold": "rm -f held.$RANK; dd if=/dev/zero bs=24M count=1 status=none | { head -c 1 >held.$RANK; exec sleep 1000; }",
+    "hold": "rm -f held.$RANK; dd if=/dev/zero bs=24M count=1 status=none | { head -c 1 >held.$RANK; "
+    "exec sleep 1000; }",
     "pages": """
         rm -f held.$RANK pipe.$RANK; mkfifo pipe.$RANK
         dd if=/dev/zero bs=24M count=1 status=none >pipe.$RANK & exec 3<pipe.$RANK; head -c 1 <&3 >/dev/null
@@ -155,7 +156,10 @@ def test_check_sees_distance_and_remote_memory(result, kinds, distance):
     )
 
 
-CGROUP = "mountpoint -q /sys/fs/cgroup || mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup; echo +cpu +cpuset +memory >cgroup.subtree_control"
+CGROUP = (
+    "mountpoint -q /sys/fs/cgroup || mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup; "
+    "echo +cpu +cpuset +memory >cgroup.subtree_control"
+)
 
 
 def in_cgroup(name, **limits):
@@ -166,7 +170,8 @@ def in_cgroup(name, **limits):
 
 @scenarios(
     (
-        f"{in_cgroup('a', cpuset_cpus='4-11', cpuset_mems=1, cpu_max='200000')} {NO_GPUS} 2 sh -c 'echo $(cpus) $OMP_NUM_THREADS $(head -1 /proc/self/numa_maps)'",
+        f"{in_cgroup('a', cpuset_cpus='4-11', cpuset_mems=1, cpu_max='200000')} {NO_GPUS} 2 sh -c "
+        "'echo $(cpus) $OMP_NUM_THREADS $(head -1 /proc/self/numa_maps)'",
     )
 )
 def test_the_limits_of_a_parent_cgroup_are_kept_to(result):
@@ -191,7 +196,10 @@ def test_check_sees_throttling(result):
     assert [finding["kind"] for finding in json.loads(result.out)["findings"]] == ["throttled"]
 
 
-MOVED = "import bindlaunch; block = b'x' * (24 << 20); bindlaunch.bind(3, 4); print(0, *(l for l in open('/proc/self/numa_maps') if 'anon=6' in l and len(l.split('anon=')[1].split()[0]) == 4), end='')"
+MOVED = (
+    "import bindlaunch; block = b'x' * (24 << 20); bindlaunch.bind(3, 4); print(0, *(l for l in "
+    "open('/proc/self/numa_maps') if 'anon=6' in l and len(l.split('anon=')[1].split()[0]) == 4), end='')"
+)
 
 
 @scenarios((f"numactl -m 0 {sys.executable} -c {shlex.quote(MOVED)}",))
@@ -200,12 +208,16 @@ def test_bind_moves_the_pages_that_exist_already(result):
 
 
 IN_SLURM = f'variables=$(SLURM_UP_NODES=1 SLURM_UP_CPUS=real {SLURM_UP} /tmp/slurm) && eval "$variables" || exit'
-PINNED = f"srun -n2 -c8 --cpu-bind=cores sh -c 'echo before $SLURM_CPU_BIND_LIST $(cpus) >&2; exec env {REVERSED} bindlaunch exec --devices 0,3 cpus'"
+PINNED = (
+    "srun -n2 -c8 --cpu-bind=cores sh -c 'echo before $SLURM_CPU_BIND_LIST $(cpus) >&2; "
+    f"exec env {REVERSED} bindlaunch exec --devices 0,3 cpus'"
+)
 
 
 @scenarios(
     (
-        f"{IN_SLURM}; {PINNED}; status=$?; salloc -Q -n2 -c2 srun bindlaunch exec true; {SLURM_UP} stop /tmp/slurm; exit $status",
+        f"{IN_SLURM}; {PINNED}; status=$?; salloc -Q -n2 -c2 srun bindlaunch exec true; "
+        f"{SLURM_UP} stop /tmp/slurm; exit $status",
     )
 )
 def test_tasks_that_slurm_pinned_far_from_their_devices_end_up_next_to_them(result):
@@ -214,7 +226,10 @@ def test_tasks_that_slurm_pinned_far_from_their_devices_end_up_next_to_them(resu
     assert result.err.count("give srun --cpus-per-task=2") == 1  # the second step did not inherit its CPUs
 
 
-AS_NPUS = "echo 0x19e5 >/run/vendor; echo 0xd802 >/run/device; echo 0x120000 >/run/class; rm /dev/nvidia*; touch /dev/davinci{0,1,2,3}"
+AS_NPUS = (
+    "echo 0x19e5 >/run/vendor; echo 0xd802 >/run/device; echo 0x120000 >/run/class; "
+    "rm /dev/nvidia*; touch /dev/davinci{0,1,2,3}"
+)
 
 
 @scenarios((f"{AS_NPUS}; bindlaunch --nproc-per-node auto cpus",))  # last, as it changes the stand-ins

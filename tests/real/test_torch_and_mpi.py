@@ -88,7 +88,8 @@ def test_bind_in_processes_that_torch_spawned():
         import os, bindlaunch, torch, torch.multiprocessing
         def work(index):
             rank = bindlaunch.bind(index, 2)
-            print(f"{index} {sorted(os.sched_getaffinity(0))} {torch.get_num_threads() == int(rank.env['OMP_NUM_THREADS'])}")
+            follows = torch.get_num_threads() == int(rank.env["OMP_NUM_THREADS"])
+            print(f"{index} {sorted(os.sched_getaffinity(0))} {follows}")
         if __name__ == "__main__":
             torch.multiprocessing.spawn(work, nprocs=2)
     """
@@ -142,11 +143,14 @@ def test_bindlaunch_comes_into_an_old_image_by_a_read_only_mount():
     output(call("sh", EXAMPLES / "make_bundle.sh", sys.executable, bundle))
     enter = f"""
         mkdir -p image && mount -t tmpfs none image && cd image && mkdir -p bin dev proc sys tmp opt/bindlaunch
-        for folder in lib lib64 usr/lib usr/lib64; do [ ! -d /$folder ] || {{ mkdir -p $folder; mount --bind /$folder $folder; }}; done
+        for folder in lib lib64 usr/lib usr/lib64; do
+            [ ! -d /$folder ] || {{ mkdir -p $folder; mount --bind /$folder $folder; }}
+        done
         for folder in dev proc sys; do mount --rbind /$folder $folder; done
         cp /bin/sh /bin/grep /usr/bin/dirname /usr/bin/readlink bin/
         mount --bind -o ro {bundle} opt/bindlaunch
-        chroot=$(PATH=$PATH:/usr/sbin command -v chroot) && PATH=/bin PYTHONPATH=/old PYTHONHOME=/old exec $chroot . "$@"
+        chroot=$(PATH=$PATH:/usr/sbin command -v chroot)
+        PATH=/bin PYTHONPATH=/old PYTHONHOME=/old exec $chroot . "$@"
     """
     rank = "echo $RANK $PYTHONHOME; grep -c Cpus_allowed_list /proc/self/status"
     done = call(

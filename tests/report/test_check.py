@@ -15,7 +15,10 @@ from tests.support.running import BINDLAUNCH, RANK, call, output, refusal, run, 
 pytestmark = needs.two_cpus
 CPUS = sorted(os.sched_getaffinity(0))
 ONE = ("--cpu-list", CPUS[0])
-PRELUDE = "import ctypes, os, signal, threading\ndef spin(count):\n    for _ in range(count):\n        if not os.fork():\n            while True: pass\n"
+PRELUDE = (
+    "import ctypes, os, signal, threading\ndef spin(count):\n    for _ in range(count):\n"
+    "        if not os.fork():\n            while True: pass\n"
+)
 
 
 def audited(jobs, code, *options, ranks=1, env=None, check=()):
@@ -35,7 +38,10 @@ def kinds(audit):
 
 @pytest.mark.parametrize(("cpus", "expected"), [(CPUS[:1], []), (CPUS, ["left-the-plan"])])
 def test_a_thread_that_leaves_the_plan(jobs, cpus, expected):
-    code = f"thread = threading.Thread(target=signal.pause); thread.start(); os.sched_setaffinity(thread.native_id, {cpus})"
+    code = (
+        "thread = threading.Thread(target=signal.pause); thread.start(); "
+        f"os.sched_setaffinity(thread.native_id, {cpus})"
+    )
     assert kinds(audited(jobs, code, *ONE)) == expected
 
 

@@ -62,7 +62,8 @@ def test_the_two_chips_of_a_310p_share_a_card():
     [
         ("NPU ID  Slot ID  Chip ID  Chip Phy-ID  Chip Name\n0  1  0  0  Ascend950PR\n1  2  0  1  Ascend950PR", ""),
         (
-            "\tNPU ID   Chip ID   Chip Logic ID   Chip Name\n\t0  0  0  Ascend 910B1\n\t0  1  -  Mcu\n\t1  0  1  Ascend 910B1",
+            "\tNPU ID   Chip ID   Chip Logic ID   Chip Name\n\t0  0  0  Ascend 910B1\n"
+            "\t0  1  -  Mcu\n\t1  0  1  Ascend 910B1",
             "_-c_0",
         ),
     ],

@@ -93,7 +93,8 @@ def chip_warnings(table: RankTable, model: str | None) -> list[str]:
         ids = [entry.device_id for entry in server.entries]
         if not _connects_on_910(ids) and (first_910 or max(ids) < 8):
             warnings.append(
-                f"{table.path}: server {server.id}, device_id: on an Ascend 910 (not 910B or later) HCCL cannot connect "
+                f"{table.path}: server {server.id}, device_id: "
+                "on an Ascend 910 (not 910B or later) HCCL cannot connect "
                 f"{format_ids(ids)}; sets of four that it can are {' / '.join(FOURS_OF_THE_910)}"
             )
             break

@@ -19,7 +19,7 @@ def new_table(server_id: str, host_ip: str | None, devices: Mapping[int, str | N
 
 
 def merged(tables: Sequence[RankTable]) -> RankTable:
-    """Join the servers in the order given, except that those of one super pod come together, and count the ranks anew."""
+    """Join the servers in the order given, keeping each super pod together, and count the ranks anew."""
     versions = {"1.0" if table.version == "0.1" else table.version for table in tables}
     if len(versions) > 1:
         listed = ", ".join(f"{table.path} is {table.version}" for table in tables[:8])

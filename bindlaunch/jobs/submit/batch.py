@@ -120,7 +120,7 @@ def _launcher(slurm: Options) -> Sequence[str]:
 
 
 def _variables(slurm: Options) -> dict[str, str]:
-    """Scripts run with the Python that the modules or the image bring, or else with the one that would run them here."""
+    """Scripts run with the Python that the modules or the image bring, or else with the one that they would here."""
     if slurm.keys() & {"modules", "container_image"}:
         return {"PYTHON_EXEC": os.environ.get("PYTHON_EXEC") or "python3"}
     python = interpreter(os.environ)

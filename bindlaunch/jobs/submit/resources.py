@@ -76,7 +76,7 @@ def _nodes(slurm: Options, launch: Options) -> int:
 
 
 def _ranks(launch: Options, devices: int, packs_trials: bool) -> int:
-    """Return how many ranks each node will have, as far as that is known here, having checked them against its devices."""
+    """Return how many ranks each node will have, as far as is known here, and check them against its devices."""
     wanted, each = launch.get("nproc_per_node"), launch.get("devices_per_rank", 1)
     if "devices" in launch and sorted(launch["devices"]) != list(range(devices)):
         raise InputError(
@@ -92,7 +92,8 @@ def _ranks(launch: Options, devices: int, packs_trials: bool) -> int:
         return 1  # a lone rank has all the devices, and the others count what they find
     if devices and (devices % (ranks * each) if packs_trials else devices != ranks * each):
         raise InputError(
-            f"{counted(ranks, 'rank')} of {counted(each, 'device')} would not fit the {devices} asked for on each node; "
+            f"{counted(ranks, 'rank')} of {counted(each, 'device')} would not "
+            f"fit the {devices} asked for on each node; "
             "make them agree, or use --nproc-per-node auto"
         )
     return int(ranks)

@@ -102,7 +102,8 @@ def _of_threads(rank: Audited, topology: Topology) -> Iterator[tuple[str, str, s
     if main_is_pinned:
         yield (
             "main-thread-pinned",
-            f"its main thread is pinned to CPU {format_ids(main)} of {format_ids(room)}, and what it starts inherits that",
+            f"its main thread is pinned to CPU {format_ids(main)} of {format_ids(room)}, "
+            "and what it starts inherits that",
             "unset OMP_PROC_BIND, OMP_PLACES, GOMP_CPU_AFFINITY and KMP_AFFINITY, or find the call that pins it",
         )
     bounds = rank.planned or (room if main_is_pinned else main)
@@ -111,7 +112,8 @@ def _of_threads(rank: Audited, topology: Topology) -> Iterator[tuple[str, str, s
             "left-the-plan",
             f"{counted(len(strays), 'thread')} may run outside CPUs {format_ids(bounds)}, "
             f"such as {strays[0].name} (id {strays[0].tid}) on {format_ids(strays[0].cpus)}",
-            "bind before any thread starts, and turn off libraries' own binding (NCCL_IGNORE_CPU_AFFINITY, CPU_AFFINITY_CONF)",
+            "bind before any thread starts, and turn off libraries' own binding (NCCL_IGNORE_CPU_AFFINITY, "
+            "CPU_AFFINITY_CONF)",
         )
     busy = [thread for thread in threads if thread.busy]
     cpus = frozenset[int]().union(*(thread.cpus for thread in busy))

@@ -1,0 +1,3 @@
+project = "bindlaunch"
+exclude_patterns = ["_build"]
+highlight_language = "text"

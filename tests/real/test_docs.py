@@ -1,0 +1,80 @@
+"""Every `$` line of the README and the manual is run, and must print the lines shown below it. `...` stands for anything."""
+
+import os
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs
+from tests.support.cluster import SLURM, SLURM_UP, slurm_cluster
+from tests.support.running import EXAMPLES, ROOT, call, output, planned, read, write
+from tests.support.tables import saved, table
+
+PAGES = [ROOT / "README.rst", *sorted((ROOT / "docs").glob("*.rst"))]
+
+
+def blocks(page, language):
+    return [
+        textwrap.dedent(block) for block in re.findall(rf"code-block:: {language}\n\n((?:(?:   .*)?\n)+)", read(page))
+    ]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with slurm_cluster() as variables:
+        yield variables
+
+
+@pytest.fixture
+def _the_files_that_the_pages_speak_of():
+    os.symlink(EXAMPLES, "examples")
+    write("train.py", "print('loss 0.5')")
+    write("src/model.py", "")
+    write("grid.yaml", "hyperparameters: {a: [1, 2], b: [3, 4]}")
+    saved(table(("10.0.0.1", (0, 1))))
+    for node in (1, 2):
+        write(f"node{node}/hccn.conf", "".join(f"address_{device}=10.1.{node}.{device}\n" for device in range(8)))
+
+
+def with_every_tool(test):
+    for mark in (
+        *SLURM,
+        needs.module("torch"),
+        needs.module("mpi4py"),
+        needs.programs("mpirun"),
+        pytest.mark.xdist_group("docs"),
+    ):
+        test = mark(test)
+    return test
+
+
+@with_every_tool
+@pytest.mark.usefixtures("_the_files_that_the_pages_speak_of")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "console")], ids=lambda page: page.name)
+def test_commands(page, cluster):
+    inside = (SLURM_UP, "exec", Path(cluster["SLURM_CONF"]).parent, "bash", "-ec")
+    for command, shown in re.findall(
+        r"^\$ (.*)\n((?:(?!\$ |# ).+\n)*)", "\n".join(blocks(page, "console")), re.MULTILINE
+    ):
+        done = call(*inside, command, env=cluster)
+        printed = (output(done) + done.stderr).splitlines()
+        for line in shown.splitlines():
+            pattern = ".*".join(map(re.escape, line.split("...")))
+            assert any(re.fullmatch(pattern, each) for each in printed), f"{command}\n{done.stdout}{done.stderr}"
+
+
+@pytest.mark.usefixtures("_the_files_that_the_pages_speak_of")
+def test_python():
+    first, second = (output(call(sys.executable, "-c", block)) for block in blocks(ROOT / "docs/api.rst", "python"))
+    assert "[1] loss 0.5" in first and second == "use device 0\n"
+
+
+def test_the_table_of_cpu_policies():
+    rows = re.findall(r"\* - ``(--.*)``\n.*\n +- ([0-9,-]+)\n", read(ROOT / "docs/placement.rst"))
+    assert len(rows) == 8
+    for options, cpus in rows:
+        plan = planned("--topology", EXAMPLES / "dgx-a100.tar.gz", "--nproc-per-node", 8, *options.split())
+        assert plan["ranks"][0]["env"]["BINDLAUNCH_CPUS"] == cpus
