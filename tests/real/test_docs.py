@@ -1,4 +1,4 @@
-"""Every `$` line of the README and the manual is run, and must print the lines shown below it. `...` stands for anything."""
+"""Every `$` line of the README and the manual is run, and must print what stands below it. `...` is anything."""
 
 import os
 import re
