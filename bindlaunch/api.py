@@ -18,11 +18,13 @@ from bindlaunch.idlist import format_ids
 from bindlaunch.launch import kernel
 from bindlaunch.launch.binding import feasible
 from bindlaunch.launch.outcome import exit_status
+from bindlaunch.launch.supervision import Supervision
 from bindlaunch.messages import say
 from bindlaunch.policies.environment import PLANNED_CPUS, PLANNED_DEVICES
 from bindlaunch.policies.plan import Plan, RankPlan
-from bindlaunch.prepare.launch import check_supervision, prepare
-from bindlaunch.prepare.options import MACHINE, OPTIONS, OUTPUT, PLACEMENT, SUPERVISION, as_given, parse
+from bindlaunch.prepare import values
+from bindlaunch.prepare.launch import TaskCountError, check_supervision, prepare
+from bindlaunch.prepare.options import MACHINE, OPTIONS, PLACEMENT, as_given, parse
 from bindlaunch.prepare.request import supervision_from
 from bindlaunch.prepare.surroundings import read_topology
 from bindlaunch.processes import require_linux
@@ -30,10 +32,8 @@ from bindlaunch.topology.model import Topology
 from bindlaunch.topology.probe import live_grant
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
 
-_RUN_OPTIONS = {
-    option.name: option for option in (*SUPERVISION, *OUTPUT) if option.name not in ("rank_dir", "stage", "detach")
-}
-_PLAN_OPTIONS = {name: option for name, option in OPTIONS.items() if name not in {*_RUN_OPTIONS, "stage", "detach"}}
+_RUN_OPTIONS = {name: OPTIONS[name] for name in Supervision._fields if name not in ("stage", "detach")}
+_PLAN_OPTIONS = {name: option for name, option in OPTIONS.items() if name not in Supervision._fields}
 _BIND_OPTIONS = {
     option.name: option for option in (*PLACEMENT, *MACHINE) if option.name not in ("nproc_per_node", "binder")
 }
@@ -68,6 +68,8 @@ def make_plan(
 
 def run(plan: Plan, **options: object) -> int:
     """Start the plan's ranks, supervise them, and return the status that the command line would."""
+    if not isinstance(plan, Plan):
+        raise InputError("run takes a plan; make one with make_plan(command)")
     supervision = supervision_from(parse(as_given(options, _RUN_OPTIONS)), os.environ)
     check_supervision(supervision, plan)
     if not plan.ranks[0].argv:
@@ -103,7 +105,7 @@ def run(plan: Plan, **options: object) -> int:
 def _launcher(caller: int) -> None:
     from bindlaunch.launch.start import supervise
 
-    kernel.die_with_parent()
+    kernel.stop_with_parent()
     if os.getppid() == caller:
         with open(int(sys.argv[1]), "rb") as orders:
             plan, supervision = pickle.load(orders)
@@ -121,15 +123,17 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
     """
     require_linux()
     given, task = as_given(options, _BIND_OPTIONS), None
+    if local_size is not None:
+        given["nproc_per_node"] = str(local_size := _count("local_size", local_size, 1, MAX_LOCAL_RANKS))
     if local_rank is not None:
-        if not 0 <= local_rank < (local_size or MAX_LOCAL_RANKS) <= MAX_LOCAL_RANKS:
-            raise InputError(f"local_rank {local_rank} is not one of {local_size} ranks, which count from 0")
+        local_rank = _count("local_rank", local_rank, 0, (local_size or MAX_LOCAL_RANKS) - 1)
         task = Task("the caller", (), local_rank, local_rank, local_size, local_size, nnodes=1)
-    elif local_size is not None:
-        given["nproc_per_node"] = str(local_size)
     _undo_binding()
-    launch = prepare(given, (), as_task=True, task=task)
-    for warning in launch.plan.warnings if launch.speaks else ():
+    try:
+        launch = prepare(given, (), as_task=True, task=task)
+    except TaskCountError as error:
+        raise InputError(f"{str(error).partition(';')[0]}; give bind both local_rank and local_size") from None
+    for warning in launch.warnings:
         say(warning)
     (rank,) = launch.plan.ranks
     changes = {name: rank.env[name] for name in _BINDING_VARIABLES if name in rank.env}
@@ -145,6 +149,13 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
     ):  # it read the variable when it was imported
         torch.set_num_threads(int(changes["OMP_NUM_THREADS"]))
     return rank
+
+
+def _count(name: str, value: object, lowest: int, highest: int) -> int:
+    try:
+        return values.integer(lowest, highest)(str(value))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def _undo_binding() -> None:

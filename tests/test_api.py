@@ -60,6 +60,9 @@ def test_nothing_outlives_the_caller(jobs, number):
         (lambda: bindlaunch.make_plan(["missing.py"]), bindlaunch.LaunchError),
         (lambda: bindlaunch.run(bindlaunch.make_plan()), bindlaunch.InputError),
         (lambda: bindlaunch.probe("missing"), bindlaunch.InputError),
+        (lambda: bindlaunch.run(["true"]), bindlaunch.InputError),
+        (lambda: bindlaunch.make_plan(tee=3), bindlaunch.InputError),
+        (lambda: bindlaunch.bind("x"), bindlaunch.InputError),
         (lambda: bindlaunch.bind(2, 2), bindlaunch.InputError),
     ],
 )
@@ -80,3 +83,12 @@ def test_bind_reaches_threads_that_exist_and_children_of_a_bound_rank_find_their
     """
     expected = [f"{rank['rank']} {rank['cpus']} False" for rank in planned("--nproc-per-node", 2)["ranks"]]
     assert lines(call(sys.executable, write("lightning.py", script))) == expected
+
+
+def test_the_ranks_have_their_grace_when_the_caller_is_terminated(jobs):
+    write("go", "")
+    code = f"import bindlaunch as b; b.run(b.make_plan(['{RANK}', 'save-on-term=go', 'ready', 'forever']))"
+    caller = jobs.popen(sys.executable, "-c", code)
+    wait_for_files("ready.*", 1)
+    caller.terminate()
+    wait_for_files("saved.0", 1)

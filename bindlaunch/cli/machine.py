@@ -11,7 +11,10 @@ from bindlaunch import userfile
 from bindlaunch.cli.command import Command, exactly
 from bindlaunch.errors import InputError
 from bindlaunch.messages import say
+from bindlaunch.policies.request import Placement
+from bindlaunch.policies.tasks import with_step_cpus
 from bindlaunch.prepare.options import MACHINE, Given, format_option, parse_own
+from bindlaunch.prepare.surroundings import find_task
 from bindlaunch.report.machine import machine_matrix, machine_tree
 from bindlaunch.topology.document import topology_document
 from bindlaunch.topology.probe import open_source, probe
@@ -50,7 +53,11 @@ def capture(given: Given, words: Sequence[str]) -> int:
     path = words[0]
     if os.path.isfile(path) and os.path.getsize(path) and not os.path.islink(path):
         raise InputError(f"{path} exists; remove it, or choose another name")
-    userfile.replace(path, capture(open_source(parse_own(given, MACHINE).get("topology"))))
+    stored = parse_own(given, MACHINE).get("topology")
+    source = open_source(stored)
+    topology = probe(source, {}, "none")
+    task = None if stored else find_task(os.environ, topology)
+    userfile.replace(path, capture(source, (with_step_cpus(topology, Placement(), task) if task else topology).grant))
     if in_force := [name for name in VISIBILITY_VARIABLES if name in os.environ]:
         say(f"a capture holds no variables; set {' and '.join(in_force)} again where you use it")
     return 0

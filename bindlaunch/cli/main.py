@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from bindlaunch import processes
 from bindlaunch.errors import REFUSED, BindlaunchError
 from bindlaunch.messages import say
-from bindlaunch.processes import require_linux
 
 INTERRUPTED, BROKEN_PIPE = 130, 141
+SHELLS = ("bash", "sh", "dash", "zsh", "ksh", "fish", "tcsh")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -35,11 +37,20 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError):
             stream.flush()
+    if status == INTERRUPTED and processes.read(os.getppid(), "comm").strip() in SHELLS:
+        # A shell reports 130 either way, but leaves its loop only if the command died of the signal.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        os.kill(os.getpid(), signal.SIGINT)
     os._exit(status)  # the interpreter's teardown would add a fifth to a launch
 
 
 def _run(arguments: Sequence[str]) -> int:
-    require_linux()
+    processes.require_linux()
+    if os.getpid() == 1:  # the kernel drops a signal to a container's first process unless that has a handler
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            if signal.getsignal(number) is not signal.SIG_IGN:
+                signal.signal(number, lambda number, _: os._exit(128 + number))
     # Were one of the standard streams closed, the next pipe would take its number.
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)

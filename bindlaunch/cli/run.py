@@ -35,7 +35,7 @@ def _launch(given: Given, target: Sequence[str], as_task: bool) -> int:
 
         sys.stderr.write(plan_table(launch.plan, heading=launch.speaks))
         sys.stderr.flush()
-    for warning in launch.plan.warnings if launch.speaks else ():
+    for warning in launch.warnings:
         say(warning)
     if launch.replaces_us:
         become(launch.plan, launch.supervision)

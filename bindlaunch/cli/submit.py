@@ -29,6 +29,8 @@ def submit(given: Given, words: Sequence[str]) -> int:
     `bindlaunch run` keep their meaning. A job file (FILE.yaml) becomes a job array over
     its unfinished trials, and takes the options of `bindlaunch sweep`."""
     require_target(words)
+    if str(given.get("mem"))[:1].isdigit():
+        raise InputError("--mem is the memory policy; ask Slurm for an amount with --memory")
     site = site_defaults(os.environ)
     batch: Batch | None
     if words[0].endswith((".yaml", ".yml")):

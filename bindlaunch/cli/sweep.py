@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from bindlaunch.cli.command import Command, without
 from bindlaunch.errors import InputError, counted
@@ -11,7 +12,7 @@ from bindlaunch.jobs.jobfile import JobFile, read_job_file, split_command
 from bindlaunch.jobs.options import GRID, MAX_TRIALS, RESULTS, RUNNING, SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.jobs.sweep.arguments import shell_line
 from bindlaunch.jobs.sweep.description import Sweep, Trial, describe
-from bindlaunch.jobs.sweep.manifest import load_part
+from bindlaunch.jobs.sweep.manifest import failures_so_far, load_part
 from bindlaunch.jobs.sweep.placing import Placer, command_lines
 from bindlaunch.jobs.sweep.results import results
 from bindlaunch.jobs.sweep.runner import due_trials, run_sweep
@@ -44,7 +45,8 @@ def sweep(given: Given, words: Sequence[str]) -> int:
     options, given = parse_own(given, own), without(given, own)
     style = options.get("format", "table")
     if "manifest" in options:
-        return run_sweep(load_part(options["manifest"], options.get("part", 0)), beside_others=True)
+        part = load_part(options["manifest"], options.get("part", 0))
+        return run_sweep(part, beside_others=True, earlier_failures=failures_so_far(options["manifest"]))
     if "results" in options and not words and "dir" in given:
         sys.stdout.write(
             results(stored_trials(str(given["dir"])), parse(given, {**SWEEP_OPTIONS, **TRIAL_OPTIONS}), style)
@@ -67,8 +69,22 @@ def sweep(given: Given, words: Sequence[str]) -> int:
     if "dry_run" in options:
         return _dry_run(described)
     status = 0 if "results" in options else run_sweep(described)
-    sys.stdout.write(results(described.trials(), described.options, style))
+    sys.stdout.write(results(_with_results(described), described.options, style))
     return status
+
+
+def _with_results(described: Sweep) -> Iterable[Trial]:
+    """Without the command, which is part of a trial's id, the stored trials are told by their parameters."""
+    folder, trials = described.options["dir"], list(described.trials())
+    if any(os.path.isdir(os.path.join(folder, trial.id)) for trial in trials):
+        return trials
+    stored = list(stored_trials(folder))
+    if described.command:
+        say(f"none of these trials has run in {folder}; `--results --dir {folder}` shows the {len(stored)} that have")
+        return trials
+    places = {frozenset(trial.parameters.items()): place for place, trial in enumerate(trials)}
+    placed = ((places.get(frozenset(trial.parameters.items())), trial) for trial in stored)
+    return [trial for _, trial in sorted(pair for pair in placed if pair[0] is not None)]
 
 
 def read_file(path: str) -> JobFile:

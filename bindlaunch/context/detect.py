@@ -12,16 +12,21 @@ SIGNS = (
 )  # fmt: skip
 
 
-def detect(process: Process) -> Task | None:
-    """Return our task under the innermost launcher. The variables of the outer ones are inherited and stale."""
+def detect(process: Process, as_task: bool = True) -> Task | None:
+    """Return our task under the innermost launcher. The variables of the outer ones are inherited and stale.
+
+    A bare LOCAL_RANK counts only for a process that knows that it is one task.
+    """
     if not any(name in process.env for name in SIGNS):
         return None
     from bindlaunch.context import mpi, slurm, torchrun
 
     torch = torchrun.read(process)
-    # In the order in which they usually nest. A bare LOCAL_RANK is often a script's copy of a launcher's variable.
-    found = [torch if torch and torch.launcher == "torchrun" else None, *mpi.read(process), slurm.read(process), torch]
-    tasks = [task for task in found if task]
+    bare = torch if torch and torch.launcher != "torchrun" else None
+    tasks = [task for task in (None if bare else torch, *mpi.read(process), slurm.read(process)) if task]  # inner first
+    # It is often a script's copy of a launcher's variable. It is a launcher's own if it comes with another world size.
+    if bare and as_task and all(bare.size not in (None, task.size) and task.size for task in tasks):
+        tasks.append(bare)
     if not tasks:
         return None
     task = min(tasks, key=lambda task: _depth(task, process)) if len(set(tasks)) > 1 else tasks[0]

@@ -61,9 +61,10 @@ class Task(NamedTuple):
     host_list: str = ""  # the nodes in order, in Slurm's notation
     job_key: str | None = None  # equal in all tasks of this step, and only in them
     step_cpus: frozenset[int] | None = None  # of all its tasks on this node, if we may use them
-    sibling_cpus: frozenset[int] | None = None  # what the other tasks are pinned to
+    masks: tuple[frozenset[int], ...] = ()  # what each task of this node is pinned to, if that is known
     pinned: bool = False  # the launcher gave this task a mask of its own
-    private_devices: bool = False  # the launcher shows each task other devices
+    private_devices: bool = False  # the tasks may each see other devices
+    owns_devices: bool = False  # and all that this one sees are meant for it alone
     warnings: tuple[str, ...] = ()
 
     @property
@@ -82,7 +83,9 @@ class Job(NamedTuple):
     run_id: str = "none"
     role: str = "default"
     physical_ids: tuple[int, ...] | None = None  # each local rank's device, where a rank table names it
+    remarks: tuple[str, ...] = ()
     env: tuple[tuple[str, str], ...] = ()  # further variables for every rank
+    size_is_known: bool = True
     under_torchrun: bool = False  # whose store and counters then stand
 
 

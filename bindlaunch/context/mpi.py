@@ -54,14 +54,15 @@ def _read(flavour: Flavour, process: Process) -> Task | None:
     size, local_size, nnodes = (
         process.number(*names.split()) for names in (flavour.size, flavour.local_size, flavour.nnodes)
     )
-    if local_size is None and size and nnodes:
-        local_size = -(-size // nnodes)
+    if local_size is None and size and nnodes and size % nnodes == 0 and local_rank < size // nnodes:
+        local_size = size // nnodes
     if nnodes is None and size and local_size:
         nnodes = -(-size // local_size)
     wrappers, daemon = process.lineage(markers)
     narrowed = daemon is not None and process.cpus < daemon.cpus
     by_user = any(wrapper.cpus != process.cpus for wrapper in wrappers) or _names_pinning_tool(process.env)
     by_mpirun = flavour.launcher == "mpirun" and daemon is not None and daemon.name.startswith(DAEMONS)
+    says_pinned = "OMPI_MCA_orte_bound_at_launch" in process.env
     job_key = next((process.env[name] for name in flavour.job.split() if name in process.env), None)
     return Task(
         flavour.launcher,
@@ -74,7 +75,7 @@ def _read(flavour: Flavour, process: Process) -> Task | None:
         node_rank=_node_rank(rank, local_rank, local_size, nnodes),
         job_key=job_key or (str(daemon.pid) if daemon and nnodes == 1 else None),
         step_cpus=daemon.cpus if daemon and by_mpirun and _pins(process.env) and not by_user else None,
-        pinned=narrowed and not by_user and flavour.launcher != "mpirun",
+        pinned=not by_user and (says_pinned if flavour.launcher == "mpirun" else narrowed),
     )
 
 

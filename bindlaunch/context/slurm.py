@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from bindlaunch.context.hostlist import count_at
-from bindlaunch.context.model import Process, Task
+from bindlaunch.context.model import MAX_LOCAL_RANKS, Process, Task
 from bindlaunch.errors import counted
 from bindlaunch.idlist import parse_ids, parse_mask, whole_number
 
@@ -43,17 +43,18 @@ def read(process: Process) -> Task | None:
         node_rank,
         host_list=env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST", ""),
         job_key=f"{env.get('SLURM_JOB_ID')}.{step}",
-        private_devices=_binds_devices(env),
+        private_devices=bool(binding := _device_binding(env)),
+        owns_devices="per_task" in binding,
     )
     task = _with_masks(task, process)
     return task._replace(warnings=_small_step(task, process))
 
 
-def _binds_devices(env: Mapping[str, str]) -> bool:
+def _device_binding(env: Mapping[str, str]) -> str:
     binding = next((env[name] for name in DEVICE_BINDING if env.get(name)), None)
     if binding is not None:
-        return "none" not in binding
-    return "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "")
+        return "" if "none" in binding else binding
+    return "per_task" if "SLURM_GPUS_PER_TASK" in env or "gpu" in env.get("SLURM_TRES_PER_TASK", "") else ""
 
 
 def _with_masks(task: Task, process: Process) -> Task:
@@ -64,14 +65,12 @@ def _with_masks(task: Task, process: Process) -> Task:
         return task
     parse = parse_ids if kind.startswith("map_cpu") else parse_mask
     masks = [parse(entry) for entry in listed.split(",")[: task.local_size]]
-    place = task.local_rank % len(masks)
-    own = masks[place]
-    others = masks if (task.local_size or 0) > len(masks) else masks[:place] + masks[place + 1 :]
-    siblings = frozenset[int]().union(*others)
+    every = tuple(masks[place % len(masks)] for place in range(min(task.local_size or len(masks), MAX_LOCAL_RANKS)))
+    own = masks[task.local_rank % len(masks)]
     if process.cpus == own:
-        return task._replace(step_cpus=own | siblings, sibling_cpus=siblings, pinned=True)
+        return task._replace(step_cpus=own.union(*masks), masks=every, pinned=True)
     # Something between srun and us, such as taskset, has chosen other CPUs.
-    return task._replace(sibling_cpus=siblings, pinned=process.cpus < own and not own & siblings)
+    return task._replace(masks=every, pinned=process.cpus < own)
 
 
 def _small_step(task: Task, process: Process) -> tuple[str, ...]:

@@ -18,7 +18,6 @@ from bindlaunch.prepare.options import Given
 from bindlaunch.userfile import read_text
 
 SECTIONS = ("command", "hyperparameters", "default_parameters", "device_parameters", "launch", "sweep", "slurm")
-SHELL_OPERATORS = ("|", "||", "&&", ";", ">", ">>", "<", "2>&1", "&")
 NUMBER = r"[+-]?([0-9]{1,18}\.?[0-9]{0,18}|\.[0-9]{1,18})([eE][+-]?[0-9]{1,2})?"
 MAX_STEPS = 10**12
 
@@ -49,9 +48,12 @@ def parse_job_file(text: str, path: str) -> JobFile:
 
     def fixed(node: Node | None, what: str) -> Parameters:
         pairs = file.pairs(node, what)
-        for name in pairs.keys() & axes.keys():
-            line = axes[name][0].start_mark.line + 1
-            file.fail(pairs[name][0], f"{excerpt(name)} is swept on line {line}, which this would cancel; keep one")
+        swept = {name.lstrip("-"): key.start_mark.line + 1 for name, (key, _) in axes.items()}
+        for name, (key, value) in pairs.items():
+            if line := swept.get(name.lstrip("-")):
+                file.fail(key, f"{excerpt(name)} is swept on line {line}, which this would cancel; keep one")
+            if value.value == "" and file.scalar(value, name) is None:
+                file.warn(key, f"{excerpt(name)} has no value and is left out; write null if that is meant")
         return {_name(file, name, key): file.value(value, name) for name, (key, value) in pairs.items()}
 
     return JobFile(
@@ -68,12 +70,17 @@ def parse_job_file(text: str, path: str) -> JobFile:
 
 
 def split_command(text: str) -> tuple[str, ...]:
+    text = re.sub(r"\\\s", lambda found: " " if found[0][1] == "\n" else found[0], text).strip()
     try:
-        words = shlex.split(re.sub(r"\\\s", lambda found: " " if found[0][1] == "\n" else found[0], text))
+        words = shlex.split(text)
     except ValueError as error:
         raise InputError(f"the command cannot be split into words: {error}") from None
-    if operators := [word for word in words if word in SHELL_OPERATORS]:
-        raise InputError(f"the command has {operators[0]}, but no shell runs it; put it in a script")
+    unquoted = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", "_", text)
+    if found := re.search(r"[|;<>&]|(?<!\S)#|\n", unquoted):
+        way_out = "end the line with \\ if it goes on" if found[0] == "\n" else "quote it"
+        raise InputError(f"the command has {found[0]!r}, but no shell runs it; {way_out}, or use a script")
+    if re.match(r"\w+=", unquoted):
+        raise InputError("the command begins with a variable, but no shell runs it; write `env` before it")
     return tuple(words)
 
 

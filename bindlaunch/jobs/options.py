@@ -49,10 +49,10 @@ def _gres(text: str) -> str:
     return text
 
 
-def _gpus(text: str) -> str:
-    if not re.fullmatch(r"([\w.+-]+:)?[1-9][0-9]{0,3}", text, re.ASCII):
+def _gpus(text: str) -> str | None:
+    if not re.fullmatch(r"0|([\w.+-]+:)?[1-9][0-9]{0,3}", text, re.ASCII):
         raise InputError(f"{excerpt(text)} is not a count such as 4, or a100:4")
-    return f"gpu:{text}"
+    return None if text == "0" else f"gpu:{text}"
 
 
 def _signal(text: str) -> str:
@@ -99,6 +99,7 @@ TRIAL_OPTIONS.update(
         "on_failure",
         "timeout",
         "hang_timeout",
+        "signals_to_handle",
         "ulimit",
         "label",
         "no_membind",
@@ -120,6 +121,7 @@ SLURM = (
     Option("container_mounts", "LIST", help="SOURCE:TARGET[:ro],...", repeats=True),
     Option("launcher", "COMMAND", help="how bindlaunch is called there, if otherwise than here"),
     Option("signal", "NAME@TIME", _signal, "warn the ranks this long before the end: USR1@2m"),
+    Option("mpi", "TYPE", help="a task for each rank, started with srun --mpi=TYPE"),
     Option("requeue", help="let Slurm run the job again after preemption"),
     Option("sbatch", "OPTION", _sbatch_option, "any other, as --sbatch=--qos=high", repeats=True),
 )

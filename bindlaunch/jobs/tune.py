@@ -14,12 +14,11 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from bindlaunch.errors import InputError, LaunchError, PlacementError, counted
+from bindlaunch.errors import InputError, LaunchError, PlacementError, excerpt
 from bindlaunch.jobs.comparison import Verdict, judge, runs_needed
 from bindlaunch.jobs.metrics import as_number, last_match
 from bindlaunch.jobs.progress import Progress
 from bindlaunch.launch.launcher import Launcher
-from bindlaunch.launch.start import apply_limits
 from bindlaunch.messages import say
 from bindlaunch.prepare.launch import Launch, prepare
 from bindlaunch.prepare.options import Given, as_words
@@ -56,6 +55,8 @@ class Tuner:
         self._settings = {_name(setting): setting for setting in settings or self._differing()}
         if len(settings) == 1:
             self._settings = {DEFAULTS: {}, **self._settings}
+        if settings and len(self._settings) < 2:
+            raise InputError("the settings of --try are the same; give different ones")
         for setting in self._settings.values():
             self._prepared(setting)
         self.samples: dict[str, list[float]] = {name: [] for name in self._settings}
@@ -69,7 +70,6 @@ class Tuner:
         names, shuffler = list(self._settings), random.Random(0)
         rounds = [shuffler.sample(names, len(names)) for _ in range(self._method.repeat or runs_needed(len(names)))]
         runs = [names[0]] * self._method.warmup + [name for order in rounds for name in order]
-        apply_limits(self._base.supervision)
         launcher = Launcher(self._base.supervision)
         with Progress(len(runs), "runs") as progress:
             for number, name in enumerate(runs):
@@ -110,14 +110,16 @@ class Tuner:
             while pid not in (ended := launcher.wait(progress.refresh_s)):
                 progress.refresh()
             seconds, pattern = time.perf_counter() - began, self._method.metric
-            value = as_number(last_match(pattern, log.name) or "") if pattern else seconds
+            text = last_match(pattern, log.name) if pattern else None
+            value = as_number(text or "") if pattern else seconds
             if launcher.stop_signal or (not ended[pid] and value is not None and math.isfinite(value)):
                 return value or 0.0
             log.seek(max(0, os.path.getsize(log.name) - 2000))
             ending = "".join(f"\n  | {line}" for line in log.read().decode(errors="replace").splitlines()[-10:])
         if ended[pid]:
             raise LaunchError(f"the run with {name} failed with status {ended[pid]}{ending}", ended[pid])
-        raise InputError(f"--metric finds no number in the output; put the number's part of the pattern in ( ){ending}")
+        found = f"gives {excerpt(text)}, which is not a finite number" if text else "matches nothing in the output"
+        raise InputError(f"--metric {found}; put the number's part of the pattern, and no more, in ( ){ending}")
 
 
 def _name(setting: Given) -> str:
@@ -150,7 +152,7 @@ def _conclusion(samples: Mapping[str, Sequence[float]], verdict: Verdict) -> str
     if len(samples) < 2:
         return "no measurable difference: every placement is the same for this job on this machine"
     if not verdict.enough_runs:
-        return f"no measurable difference, but telling would take {counted(runs_needed(len(samples)), 'run')} of each"
+        return f"too few runs, so no measurable difference; telling would take {runs_needed(len(samples))} of each"
     if verdict.best is None:
         return "no measurable difference"
     best = median(samples[verdict.best])

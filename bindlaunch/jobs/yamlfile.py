@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Collection, Mapping
 from typing import NoReturn, Union
@@ -48,15 +49,13 @@ class YamlFile:
     def _tidied(self, text: str) -> str:
         """Undo what copying from a web page or an editor's tab key does, which YAML would take for content."""
         lines, pasted = text.split("\n"), []
+        tab_width = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=2)
+        block_margin = None  # within a `|` or `>` block, whatever is indented further is content
         for number, line in enumerate(lines):
-            body = line.strip(f" \t{INVISIBLE}")
-            margin = line[: line.index(body)] if body else ""
-            tidy = (
-                re.sub(f"(?<![^ \\[,])(\\S*[:,-])[\\t{INVISIBLE}]", r"\1 ", body)
-                if "'" not in body and '"' not in body
-                else body
-            )
-            lines[number] = " " * len(margin.replace("\ufeff", "").expandtabs(4)) + re.sub(r"\t(?=[ \t]*#)", " ", tidy)
+            if block_margin is not None and (not line.strip() or line.startswith(" " * (block_margin + 1))):
+                continue
+            tidy = lines[number] = _tidy_line(line, tab_width)
+            block_margin = len(tidy) - len(tidy.lstrip()) if re.search(r"[:-] +[|>][-+0-9]*( +#.*)?$", tidy) else None
             if sum(map(line.count, INVISIBLE)) > sum(map(lines[number].count, INVISIBLE)):
                 pasted.append(str(number + 1))
         if pasted:
@@ -114,6 +113,7 @@ class YamlFile:
         given: dict[str, str | bool | tuple[str, ...]] = {}
         for name, (key, value) in self.pairs(node, what).items():
             typed = self.value(value, name)
+            typed = os.path.expanduser(typed) if isinstance(typed, str) and typed.startswith("~/") else typed
             try:
                 entry = as_given({name: typed}, options)
                 parse(entry, options)
@@ -121,6 +121,9 @@ class YamlFile:
                 self.fail(key, f"{what}: {error}")
             given.update(entry)
         return given
+
+    def warn(self, node: Node, problem: str) -> None:
+        self.warnings.append(f"{self.path}, line {node.start_mark.line + 1}: {problem}")
 
     def fail(self, node: Node, problem: str) -> NoReturn:
         raise InputError(f"{self.path}, line {node.start_mark.line + 1}: {problem}")
@@ -145,6 +148,16 @@ class YamlFile:
         self._visited += 1
         if self._visited > MAX_VALUES:
             self.fail(node, f"with its aliases spelled out, the file has more than {MAX_VALUES} values; use ranges")
+
+
+def _tidy_line(line: str, tab_width: int) -> str:
+    body = line.strip(f" \t{INVISIBLE}")
+    if not body or line.startswith("```"):
+        return ""
+    margin = line[: line.index(body)].replace("\ufeff", "").expandtabs(tab_width)
+    # Outside quotes, a tab or an odd space that follows YAML's punctuation, or comes before a comment, is a space.
+    pattern = rf"""("[^"]*"|'[^']*')|(?<=[:,-])[\t{INVISIBLE}]|[\t{INVISIBLE}](?=[\],#]|\s#)"""
+    return " " * len(margin) + re.sub(pattern, lambda found: found[1] or " ", body)
 
 
 class _Loader(yaml.SafeLoader):

@@ -83,6 +83,7 @@ def _prctl(option: int, value: int) -> Callable[[], int]:
 
 adopt_orphans = _prctl(PR_SET_CHILD_SUBREAPER, 1)  # become the parent of every descendant whose own parent ends
 die_with_parent = _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+stop_with_parent = _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 unblock_signals = _ready(_libc.sigprocmask, int(signal.SIG_SETMASK), _bit_mask(()), None)
 
 

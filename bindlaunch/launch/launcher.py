@@ -19,6 +19,7 @@ from bindlaunch.errors import REFUSED, LaunchError
 from bindlaunch.launch import kernel
 from bindlaunch.launch.evidence import Evidence
 from bindlaunch.launch.family import KILL_ROUND_S, KILL_WAIT_S, signal_each, signal_name, stuck_report
+from bindlaunch.launch.limits import raise_limits
 from bindlaunch.launch.outcome import exit_status
 from bindlaunch.launch.signals import RELAYED, STOPPING, heeded
 from bindlaunch.launch.supervision import Supervision
@@ -36,7 +37,8 @@ class Launcher:
     """Takes over this process's signals and children for good, so it belongs in a process that exits afterwards."""
 
     def __init__(self, supervision: Supervision) -> None:
-        self._grace_s = supervision.grace
+        raise_limits(supervision.ulimit)
+        self._grace_s = max(supervision.grace, supervision.failure_grace or 0)
         self._stopping = heeded(*STOPPING, *supervision.signals_to_handle)
         self._signals = {*self._stopping, *heeded(*RELAYED, signal.SIGTSTP), signal.SIGCHLD}
         self._pipes: dict[int, int] = {}  # to each supervisor, by its pid
@@ -160,7 +162,7 @@ def _supervise(
         supervisor = create()
         status = supervisor.run()
         if on_end:
-            on_end(status, supervisor.told_to_stop())
+            on_end(status, supervisor.was_interrupted(status))
     except BaseException:
         import traceback
 

@@ -28,7 +28,8 @@ class Output:
         self._suspended = False
         self.keeps_logs = run_folder is not None
         self.restore_limits: Callable[[], None] | None = None
-        if supervision.relays or any(rank.folder for rank in plan.ranks):
+        self.is_relayed = supervision.relays or any(rank.folder for rank in plan.ranks)
+        if self.is_relayed:
             from bindlaunch.launch.relay import Relay
 
             self._relay = Relay(loop, self._opened_console(), plan, supervision, run_folder)
@@ -71,17 +72,21 @@ class Output:
         if self._relay:
             self._relay.end_attempt()
 
-    def flush(self, hurried: Callable[[], bool]) -> None:
-        """Wait while the reader makes progress: up to the grace period between bytes, or a moment if told to stop."""
+    def flush(self, hurried: Callable[[], bool]) -> bool:
+        """Wait while the reader makes progress: up to the grace period between bytes, or a moment if told to stop.
+
+        Return False if output was lost and not even that could be said.
+        """
         console = self._console
         if console is None:
-            return
+            return True
         while (before := console.backlog_bytes) and not hurried():
             patience_s = max(self._grace_s, SHORTEST_FLUSH_S)
             if not self._loop.until(lambda: console.backlog_bytes < before or hurried(), patience_s):
                 break
         if not self._loop.until(lambda: not console.backlog_bytes, HURRIED_FLUSH_S if hurried() else 0):
             self.say(f"dropped the last {console.backlog_bytes} bytes of output, which nobody was reading")
+        return not console.stderr.backlog_bytes
 
     def _opened_console(self) -> Console:
         if self._console is None:

@@ -11,51 +11,60 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.errors import InputError, LaunchError
 from bindlaunch.launch.routes import RANK_LOG
+from bindlaunch.messages import say
 from bindlaunch.userfile import new_folder, os_errors
 
 ENVIRONMENT_LOG = "env.log"
-STAGED_LIST = ".bindlaunch-staged"  # the paths that the last run copied in; it also marks a rank's folder
+STAGED_LIST = ".bindlaunch-staged"  # size, time and path of what the last run copied in; it also marks a rank's folder
 LOGS = (RANK_LOG, ENVIRONMENT_LOG, "scheduler.txt")
+MOST_LOCKS_HELD = 64  # each costs an open file; further folders are only tested
 SECRET_NAME = re.compile(
-    r"SECRET|TOKEN(?!IZER)|PASSW|PASSPHRASE|CREDENTIAL|PRIVATE|COOKIE|APIKEY|AUTH|JWT|(^|_)(KEYS?|PASS|AK|SK|PAT|DSN)(_|$)|_PWD$",
+    r"SECRET|TOKEN(?!IZER|S(_|$))|PASSW|PASSPHRASE|CREDENTIAL|PRIVATE|COOKIE|AUTH|JWT|WEBHOOK|CONNECTION_?STRING"
+    r"|KEYS?(_|$)|(^|_)(PASS|AK|SK|PAT|DSN)(_|$)|_PWD$",
     re.IGNORECASE,
 )
-PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+PASSWORD_IN_URL = re.compile(r"(?<=://)\S+(?=@)|^[^\s:/]+:(?!//)\S+(?=@)")
 
 
 def staged_files(patterns: Sequence[str], folders: Sequence[str] = ()) -> dict[str, str]:
     """Map each path within a rank's folder to the file that is copied there."""
     rank_folders = {os.path.realpath(folder) for folder in folders}
     files: dict[str, str] = {}
-    for pattern in patterns:
-        expanded = os.path.expanduser(pattern)
-        matches = [expanded] if os.path.exists(expanded) else sorted(glob.glob(expanded, recursive=True))
+    for pattern in map(os.path.expanduser, patterns):
+        is_literal = os.path.exists(pattern)
+        matches = [pattern] if is_literal else sorted(glob.glob(pattern, recursive=True))
         if not matches:
             raise InputError(f"--stage {pattern} matches nothing; it is looked for from {os.getcwd()}")
-        for match in matches:
-            for name, source in _walk(os.path.abspath(match), rank_folders):
+        # What a wildcard matched keeps its path, so src/**/*.py gives the folders below src.
+        fixed = os.path.abspath(pattern) if is_literal else re.split(r"[*?[]", pattern)[0]
+        base = os.path.abspath(os.path.dirname(fixed))
+        if os.path.realpath(base) in rank_folders:
+            raise InputError(f"--stage: {pattern} lies in a rank's folder already; choose another --rank-dir")
+        for match in map(os.path.abspath, matches):
+            for source in _walk(match, base, rank_folders):
+                name = os.path.relpath(source, base)
                 if files.setdefault(name, source) != source or name in LOGS:
                     other = f"the rank's own {name}" if name in LOGS else files[name]
                     raise InputError(f"--stage: {source} would take the place of {other}; stage less, or rename it")
     return files
 
 
-def _walk(top: str, rank_folders: set[str]) -> Iterator[tuple[str, str]]:
-    def is_rank_folder(path: str) -> bool:
-        return os.path.realpath(path) in rank_folders or os.path.exists(os.path.join(path, STAGED_LIST))
+def _walk(top: str, base: str, rank_folders: set[str]) -> Iterator[str]:
+    """Yield the files at or below `top`, leaving out the folders of ranks, this run's or an earlier one's."""
 
-    if not os.path.isdir(top):
-        if os.path.realpath(os.path.dirname(top)) in rank_folders:
-            raise InputError(f"--stage: {top} lies in a rank's folder already; choose another --rank-dir")
-        yield os.path.basename(top), top
+    def is_left_out(path: str) -> bool:
+        marked = os.path.exists(os.path.join(path, STAGED_LIST))
+        return marked or os.path.realpath(path) in rank_folders or os.path.basename(path) == "__pycache__"
+
+    steps = os.path.relpath(top, base).split("/")
+    if any(is_left_out(os.path.join(base, *steps[:depth])) for depth in range(1, len(steps) + 1)):
         return
-    for folder, subfolders, names in [] if is_rank_folder(top) else os.walk(top):
+    if not os.path.isdir(top):
+        yield top
+    for folder, subfolders, names in os.walk(top):
         links = [name for name in subfolders if os.path.islink(os.path.join(folder, name))]
-        subfolders[:] = [
-            name for name in subfolders if name != "__pycache__" and not is_rank_folder(os.path.join(folder, name))
-        ]
-        for path in (os.path.join(folder, name) for name in (*names, *links)):
-            yield os.path.relpath(path, os.path.dirname(top)), path
+        subfolders[:] = [name for name in subfolders if not is_left_out(os.path.join(folder, name))]
+        yield from (os.path.join(folder, name) for name in (*names, *links))
 
 
 def prepare_folders(folders: Sequence[str], patterns: Sequence[str]) -> None:
@@ -65,59 +74,79 @@ def prepare_folders(folders: Sequence[str], patterns: Sequence[str]) -> None:
             os.makedirs(folder, exist_ok=True)
     if len({os.path.realpath(folder) for folder in folders}) < len(folders):
         raise InputError("--rank-dir gives two ranks one folder, by way of a link or of `..`; choose another")
-    with os_errors(f"cannot prepare the rank's folder {folders[0]}"):
-        _lock(folders[0])
+    for number, folder in enumerate(folders):
+        with os_errors(f"cannot prepare the rank's folder {folder}"):
+            _lock(folder, hold=number < MOST_LOCKS_HELD)
+    kept: set[str] = set()
     for folder in folders:
         with os_errors(f"cannot prepare the rank's folder {folder}"):
-            _move_aside(folder, files)
-            _stage(folder, files)
+            kept |= _renew(folder, files)
+    if kept:
+        say(f"the ranks have changed their copies of {', '.join(sorted(kept)[:8])}, which stay as they are")
 
 
-def _lock(folder: str) -> None:
+def _lock(folder: str, hold: bool) -> None:
     """Hold the folder until this process ends: a rerun must not pull the code from under a running job."""
+    descriptor = os.open(os.path.join(folder, STAGED_LIST), os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        fcntl.flock(
-            os.open(os.path.join(folder, STAGED_LIST), os.O_RDWR | os.O_CREAT, 0o666), fcntl.LOCK_EX | fcntl.LOCK_NB
-        )
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise LaunchError(f"a job is still running in {folder}; stop it, or choose another --rank-dir") from None
-    except OSError as error:
-        if error.filename:  # otherwise the file system has no locks
-            raise
+    except OSError:  # the file system has no locks
+        hold = False
+    if not hold:
+        os.close(descriptor)
 
 
-def _move_aside(folder: str, files: Mapping[str, str]) -> None:
-    """Go file by file, so that a checkpoint written into a staged folder stays where it is."""
-    with open(os.path.join(folder, STAGED_LIST), "ab+") as listing:
-        listing.seek(0)
-        earlier = [name for name in os.fsdecode(listing.read()).split("\0") if name and ".." not in name.split("/")]
+def _renew(folder: str, files: Mapping[str, str]) -> set[str]:
+    """Go file by file, so that a checkpoint in a staged folder stays. Return the staged files that stay too."""
+    listing = os.path.join(folder, STAGED_LIST)
+    with open(listing, "rb") as file:
+        entries = (entry.partition(" ") for entry in os.fsdecode(file.read()).split("\0"))
+    earlier = {name: stamp for stamp, _, name in entries if name and name[0] != "/" and ".." not in name.split("/")}
+    # A copy that a rank has written to, such as a checkpoint, is newer than its source, unless that has changed too.
+    kept = {
+        name: stamp
+        for name, stamp in earlier.items()
+        if _stamp(os.path.join(folder, name)) not in (stamp, "") and (name not in files or _stamp(files[name]) == stamp)
+    }
+    fresh = {name: source for name, source in files.items() if name not in kept}
     # What stands where a staged folder must go is in the way too: a link would lead the copy elsewhere.
-    parents = {name[:at] for name in files for at, letter in enumerate(name) if letter == "/"}
+    parents = {name[:at] for name in fresh for at, letter in enumerate(name) if letter == "/"}
     blocking = [name for name in parents if os.path.islink(path := os.path.join(folder, name)) or os.path.isfile(path)]
-    aside = None
-    for name in sorted({*LOGS, *earlier, *files, *blocking}):
-        if not os.path.isabs(name) and os.path.lexists(path := os.path.join(folder, name)):
-            aside = aside or new_folder(os.path.join(folder, "earlier", "run"))
-            os.makedirs(os.path.dirname(os.path.join(aside, name)), exist_ok=True)
-            os.rename(path, os.path.join(aside, name))
-
-
-def _stage(folder: str, files: Mapping[str, str]) -> None:
-    with open(os.path.join(folder, STAGED_LIST), "wb") as listing:
-        listing.write(os.fsencode("\0".join(files)))
-    for name, source in files.items():
+    _move_aside(folder, {*LOGS, *earlier, *fresh, *blocking} - kept.keys())
+    stamps = {**{name: stamp for name, stamp in kept.items() if name in files}, **dict.fromkeys(fresh, "")}
+    for name, source in fresh.items():
         target = os.path.join(folder, name)
         os.makedirs(os.path.dirname(target), exist_ok=True)
         if os.path.isfile(source):
             shutil.copy2(source, target)
         elif os.path.islink(source):  # to a data set, or to nothing
             os.symlink(os.path.realpath(source), target)
+        stamps[name] = _stamp(target)
+    with open(listing, "wb") as file:
+        file.write(os.fsencode("\0".join(f"{stamp} {name}" for name, stamp in stamps.items())))
+    return kept.keys() & files.keys()
+
+
+def _stamp(path: str) -> str:
+    if not os.path.isfile(path):
+        return ""
+    status = os.stat(path)
+    return f"{status.st_size}@{status.st_mtime_ns}"
+
+
+def _move_aside(folder: str, names: set[str]) -> None:
+    aside = None
+    for name in sorted(names):
+        if os.path.lexists(path := os.path.join(folder, name)):
+            aside = aside or new_folder(os.path.join(folder, "earlier", "run"))
+            os.makedirs(os.path.dirname(os.path.join(aside, name)), exist_ok=True)
+            os.rename(path, os.path.join(aside, name))
 
 
 def write_environment(folder: str, env: Mapping[str, str]) -> None:
-    lines = (
-        f"{name}={'***' if SECRET_NAME.search(name) else PASSWORD_IN_URL.sub('***', env[name])}\n"
-        for name in sorted(env)
-    )
-    with open(os.path.join(folder, ENVIRONMENT_LOG), "wb") as file:
-        file.write(os.fsencode("".join(lines)))
+    masked = {name: "***" if SECRET_NAME.search(name) else PASSWORD_IN_URL.sub("***", env[name]) for name in env}
+    descriptor = os.open(os.path.join(folder, ENVIRONMENT_LOG), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    with open(descriptor, "wb") as file:
+        file.write(os.fsencode("".join(f"{name}={masked[name]}\n" for name in sorted(env))))

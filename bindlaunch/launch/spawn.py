@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from bindlaunch.errors import REFUSED, LaunchError
 from bindlaunch.launch import kernel
@@ -36,7 +36,7 @@ class Starts:
             os.close(descriptor)
 
     def spawn(
-        self, image: Image, has_stdin: bool, streams: Mapping[int, int], prepare: Callable[[], None] | None
+        self, image: Image, has_stdin: bool, streams: Mapping[int, int], limits: Sequence[Callable[[], None]]
     ) -> int:
         """Start a rank in a process group of its own."""
         supervisor = os.getpid()
@@ -53,8 +53,8 @@ class Starts:
                     os.dup2(self._nothing, 0)
                 for target, descriptor in streams.items():
                     os.dup2(descriptor, target)
-                if prepare:
-                    prepare()
+                for set_limit in limits:
+                    set_limit()
                 kernel.unblock_signals()
                 image.become()
         except BaseException as error:

@@ -22,6 +22,7 @@ from bindlaunch.processes import Process
 SPY_TIMEOUT_S = 5.0
 ALL_SPIES_S = 30.0
 ABORT_WAIT_S = 3.0
+MOST_STACKS_A_RANK = 4
 
 
 def dump_stacks(workers: list[Worker], output: Output, loop: Loop, interrupted: Callable[[], bool]) -> None:
@@ -32,28 +33,34 @@ def dump_stacks(workers: list[Worker], output: Output, loop: Loop, interrupted: 
         loop.step(deadline=0)
         if interrupted():
             return
-        python = _python_of(worker)
-        if python is None:
+        pythons = _pythons_of(worker)
+        if not pythons:
             output.say(f"{worker.rank.name} (pid {worker.pid}) runs no Python whose stack could be shown")
-        elif spy and time.monotonic() < spies_end and (stack := _spied(spy, python.pid)):
-            output.say(f"stack of {worker.rank.name}:\n{stack}")
-        else:
-            output.say(f"stack of {worker.rank.name}, which aborts to print it:")
-            output.show_errors(worker.rank)
-            _abort(python, loop, interrupted)
+        for python in reversed(pythons):  # innermost first, since aborting a wrapper may end what it started
+            name = f"{worker.rank.name} (pid {python.pid})"
+            if spy and time.monotonic() < spies_end and (stack := _spied(spy, python.pid)):
+                output.say(f"stack of {name}:\n{stack}")
+            elif _has_faulthandler(python):
+                output.say(f"stack of {name}, which aborts to print it:")
+                output.show_errors(worker.rank)
+                _abort(python, loop, interrupted)
+            elif processes.describe(python.pid):
+                output.say(f"{name} ignores PYTHONFAULTHANDLER; install py-spy to see its stack")
 
 
-def _python_of(worker: Worker) -> Process | None:
-    """Return the rank itself or, below a shell script, the first process whose faulthandler is armed."""
+def _pythons_of(worker: Worker) -> list[Process]:
+    """Return the Python programs at and below the rank, without their data loaders, which are forks or spawns."""
+    pythons: dict[str, Process] = {}
     for process in filter(None, [processes.describe(worker.pid), *processes.descendants(worker.pid)]):
-        caught = processes.read(process.pid, "status").partition("SigCgt:")[2].split()
-        if (
-            caught
-            and int(caught[0], 16) >> (signal.SIGABRT - 1) & 1
-            and "python" in processes.read(process.pid, "maps")
-        ):
-            return process
-    return None
+        command = processes.read(process.pid, "cmdline")
+        if "from multiprocessing" not in command and "python" in processes.read(process.pid, "maps"):
+            pythons.setdefault(command, process)
+    return list(pythons.values())[:MOST_STACKS_A_RANK]
+
+
+def _has_faulthandler(process: Process) -> bool:
+    caught = processes.read(process.pid, "status").partition("SigCgt:")[2].split()
+    return bool(caught and int(caught[0], 16) >> (signal.SIGABRT - 1) & 1)
 
 
 def _spied(spy: str, pid: int) -> str | None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from bindlaunch.idlist import whole_number
 from bindlaunch.launch.image import Image, inherited_environment, restore_signals
+from bindlaunch.launch.limits import lowering_calls, raise_limits
 from bindlaunch.launch.supervision import FAILURE_FILE, Supervision
 from bindlaunch.messages import say
 from bindlaunch.policies.plan import Plan
@@ -17,7 +18,9 @@ from bindlaunch.policies.plan import Plan
 def become(plan: Plan, supervision: Supervision) -> NoReturn:
     """Exec the plan's one rank. Its pid, its open descriptors (PMI_FD) and its signals are ours."""
     (rank,) = plan.ranks
-    apply_limits(supervision)
+    raise_limits(supervision.ulimit)
+    for lower in lowering_calls(supervision.ulimit):
+        lower()
     restore_signals()
     Image(rank, plan.binder, {**inherited_environment(), **rank.env}).become()
 
@@ -26,7 +29,11 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
     """Run the job and return its exit status. The process should exit with it."""
     from bindlaunch.launch.launcher import Launcher
 
-    apply_limits(supervision)
+    if (
+        _is_in_the_background()
+    ):  # a rank has no controlling terminal, so nothing would stop it from taking the shell's keys
+        with open(os.devnull, "rb", buffering=0) as nothing:
+            os.dup2(nothing.fileno(), 0)
     if plan.ranks[0].folder:
         from bindlaunch.launch.rankdir import prepare_folders
 
@@ -47,24 +54,22 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
         from bindlaunch.launch.detach import detach
 
         return detach(run, plan, record.folder if record else None)
-    return _first_failure(run())
+    failure_file = os.environ.pop(FAILURE_FILE, None)  # launches within the ranks are not this job
+    return _first_failure(run(), failure_file)
 
 
-def _first_failure(status: int) -> int:
+def _is_in_the_background() -> bool:
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:
+        return False
+
+
+def _first_failure(status: int, path: str | None) -> int:
     """srun returns its tasks' highest status, which is often that of a node that it stopped. So they agree on one."""
-    path = os.environ.get(FAILURE_FILE)
     if status and path:
         with contextlib.suppress(OSError):
             os.symlink(str(status), path)  # made with its content in one step, on NFS too
         with contextlib.suppress(OSError):
             return whole_number(os.readlink(path)) or status
     return status
-
-
-def apply_limits(supervision: Supervision) -> None:
-    if supervision.ulimit:
-        from bindlaunch.launch.limits import set_limit
-
-        for name, value in supervision.ulimit:
-            if shortfall := set_limit(name, value):
-                say(shortfall)

@@ -6,31 +6,34 @@ process group, and it adopts orphans, so that neither setsid nor a double fork t
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from bindlaunch import processes
 from bindlaunch.errors import REFUSED, LaunchError, counted
 from bindlaunch.launch import kernel
+from bindlaunch.launch.children import Children
 from bindlaunch.launch.evidence import Evidence
-from bindlaunch.launch.family import KILL_ROUND_S, KILL_WAIT_S, signal_each, signal_groups, signal_name, stuck_report
+from bindlaunch.launch.family import signal_name
 from bindlaunch.launch.image import Image, inherited_environment
+from bindlaunch.launch.limits import lowering_calls
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.outcome import Worker
 from bindlaunch.launch.output import Output
-from bindlaunch.launch.signals import RELAYED, STOPPING, Listener, heeded
+from bindlaunch.launch.signals import JOB_CONTROL, RELAYED, STOPPING, Listener, heeded
 from bindlaunch.launch.spawn import Starts
 from bindlaunch.launch.supervision import TIMED_OUT, Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
+from bindlaunch.processes import Process
 
 if TYPE_CHECKING:
     from bindlaunch.launch.record import Record
 
 FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S = 0.5, 30.0
+LEFTOVER_PATIENCE_S = 1.0
+LATE_SIGNAL_S = 0.3
 PATIENCE_S = 2.0  # before we say what we are waiting for
 
 
@@ -47,15 +50,18 @@ class Supervisor:
         self._plan, self._supervision, self._record, self._on_start = plan, supervision, record, on_start
         self._stopping = heeded(*STOPPING, *supervision.signals_to_handle)
         self._loop = Loop()
-        self._listener = Listener(self._loop, launcher, self._stopping | heeded(*RELAYED), self._on_signal, self._reap)
+        self._children = Children(self._loop, self._on_exit)
+        self._listener = Listener(
+            self._loop, launcher, self._stopping | heeded(*RELAYED), self._on_signal, self._children.reap
+        )
         self._output = Output(self._loop, plan, supervision, record.folder if record else None)
         self._evidence = evidence
         self._deadline = None if supervision.timeout is None else time.monotonic() + supervision.timeout
-        self._running: dict[int, Worker] = {}
         self._failed: Worker | None = None
-        self._childless = True
         self._stop_signal: int | None = None
-        self._stop_signal_reached_ranks = False
+        self._ranks_have_stop_signal = False
+        self._suspended_at: float | None = None
+        self._suspended_s = 0.0
         self._forced = False
 
     def run(self) -> int:
@@ -74,14 +80,14 @@ class Supervisor:
                     break
                 status, may_restart = self._attempt(attempt)
         except BaseException:
-            self._kill()
+            self._children.kill()
             raise
         finally:
             self._evidence.discard()
         if self._record:
             self._record.finish(status, self._output.say)
-        self._output.flush(self.told_to_stop)
-        return status
+        is_accounted_for = self._output.flush(self.told_to_stop)
+        return status or (0 if is_accounted_for else 128 + signal.SIGPIPE)
 
     def _attempt(self, attempt: int) -> tuple[int, bool]:
         """Run the ranks once. Return the status, and whether another attempt might do better."""
@@ -97,7 +103,10 @@ class Supervisor:
             self._record.begin_attempt(workers, self._output)
         status, reason, may_restart = (refusal.status, str(refusal), False) if refusal else self._watch(workers)
         failed = None if reason else self._failed
-        stuck = self._stop(self._grace_s(after_failure=bool(failed or refusal)))
+        if not status:
+            self._let_leftovers_finish()
+        cause = f"{failed.rank.name} failed with status {failed.status}; " if failed else ""
+        stuck = self._stop(self._grace_s(after_failure=bool(failed or refusal)), cause)
         self._output.end_attempt()
         if failed:
             from bindlaunch.launch.failure import failure_report
@@ -113,6 +122,7 @@ class Supervisor:
     def _start(self, attempt: int, workers: list[Worker]) -> None:
         """Start the ranks, adding each to `workers`, and wait until all have become their program."""
         inherited = inherited_environment()
+        limits = [*filter(None, [self._output.restore_limits]), *lowering_calls(self._supervision.ulimit)]
         with Starts(self._loop) as starts:
             for rank in (*self._plan.helpers, *self._plan.ranks):
                 error_file = self._evidence.error_file(rank, attempt, self._output.rank_folder(rank, attempt))
@@ -120,14 +130,13 @@ class Supervisor:
                 image = Image(rank, self._plan.binder, env)
                 try:
                     with self._output.streams(rank, attempt, env) as pipes:
-                        pid = starts.spawn(image, self._has_stdin(rank), pipes, self._output.restore_limits)
+                        pid = starts.spawn(image, self._has_stdin(rank), pipes, limits)
                 except OSError as error:
                     raise LaunchError(
                         f"cannot start {rank.name}: {error.strerror}; start fewer, or see --ulimit"
                     ) from error
-                self._childless = False
                 workers.append(Worker(rank, pid, error_file))
-                self._running[pid] = workers[-1]
+                self._children.add(workers[-1])
                 self._loop.step(deadline=0)
                 if self.told_to_stop() or (self._failed and self._supervision.on_failure != "wait"):
                     break
@@ -138,7 +147,7 @@ class Supervisor:
 
     def _attempt_variables(self, attempt: int, error_file: str) -> dict[str, str]:
         env = {"PYTHONFAULTHANDLER": "1"} if self._supervision.dumps_stacks else {}
-        if self._supervision.relays:  # Python would hold its output back, seeing a pipe, and seem to hang
+        if self._output.is_relayed:  # Python would hold its output back, seeing a pipe, and seem to hang
             env["PYTHONUNBUFFERED"] = "1"
         if "TORCHELASTIC_RESTART_COUNT" in self._plan.ranks[0].env:  # otherwise they are those of a torchrun above us
             env["TORCHELASTIC_RESTART_COUNT"] = str(attempt)
@@ -154,7 +163,7 @@ class Supervisor:
         """Wait for a reason to stop. Return the status, what to say unless a rank failed, and whether to restart."""
         supervision = self._supervision
         announced = False
-        while self._running and not self.told_to_stop():
+        while self._children.running and not self.told_to_stop():
             if self._failed and supervision.on_failure != "wait":
                 if supervision.on_failure == "stacks":
                     self._dump_stacks()
@@ -175,112 +184,88 @@ class Supervisor:
             self._loop.step(None if wait_s == float("inf") else time.monotonic() + wait_s)
         if self._failed:
             return self._failed.status or REFUSED, None, True
-        self._reap()
-        finished = not (self._running or self._stop_signal or any(worker.returncode for worker in workers))
+        self._children.reap()
+        finished = not (self._children.running or self._stop_signal or any(worker.returncode for worker in workers))
         return (0 if finished and len(workers) >= len(self._plan.ranks) else self._stop_status()), None, False
 
     def _dump_stacks(self) -> None:
         from bindlaunch.launch.stacks import dump_stacks
 
-        self._mark_stopped()
-        dump_stacks(list(self._running.values()), self._output, self._loop, self.told_to_stop)
+        self._children.mark_stopped()
+        dump_stacks(list(self._children.running.values()), self._output, self._loop, self.told_to_stop)
 
-    def _stop(self, grace_s: float) -> str | None:
+    def _let_leftovers_finish(self) -> None:
+        """After a success, what is left is often a filter, as in `exec > >(tee log)`, with its last lines."""
+        children = self._children
+        patience_s = min(LEFTOVER_PATIENCE_S, self._supervision.grace)
+        self._loop.until(lambda: children.are_gone or self.told_to_stop(), patience_s)
+        if not children.are_gone and (left := children.everyone()):
+            self._output.say(f"stopping what the ranks left running: {_named(left)}")
+
+    def _stop(self, grace_s: float, cause: str) -> str | None:
         """TERM, one deadline, KILL. Return a report if something survives even that."""
-        self._mark_stopped()
-        self._reap()
-        if not self._childless and not self._must_kill():
-            deadline = time.monotonic() + grace_s
-            relayed = self._stop_signal in RELAYED
-            told = self._terminate(
-                set(), self._stop_signal if relayed else signal.SIGTERM, self._stop_signal_reached_ranks
+        children = self._children
+        children.mark_stopped()
+        children.reap()
+        if children.are_gone or self._must_kill():
+            return children.kill()
+        began = self._clock()
+
+        def wait(done: Callable[[], object], limit_s: float) -> bool:
+            while not (done() or self._must_kill()) and (left_s := began + limit_s - self._clock()) > 0:
+                self._loop.step(None if self._suspended_at else time.monotonic() + left_s)
+            return bool(done()) or self._must_kill()
+
+        told = frozenset[int]()
+        if self._stop_signal in RELAYED and not self._ranks_have_stop_signal:
+            children.signal_ranks(self._stop_signal)
+        elif self._stop_signal not in RELAYED:
+            told = children.signal_all(signal.SIGCONT if self._ranks_have_stop_signal else signal.SIGTERM)
+        if grace_s > PATIENCE_S and not wait(lambda: not children.running, PATIENCE_S):
+            self._output.say(
+                f"{cause}waiting up to {grace_s:g} s for {counted(len(children.running), 'rank')} to end; "
+                f"Ctrl-C {'again' if self._stop_signal else 'twice'} kills them"
             )
-            if not self._loop.until(lambda: not self._running or self._must_kill(), min(grace_s, PATIENCE_S)):
-                if grace_s > PATIENCE_S:
-                    self._output.say(
-                        f"waiting up to {grace_s:g} s for {counted(len(self._running), 'rank')} to end; "
-                        f"Ctrl-C {'again' if self._stop_signal else 'twice'} kills them"
-                    )
-                self._loop.until(lambda: not self._running or self._must_kill(), deadline - time.monotonic())
-            if not self._running and not self._childless:  # one that was being forked as we looked has missed its turn
-                self._terminate(set() if relayed else told, signal.SIGTERM, False)
-            self._loop.until(lambda: self._childless or self._must_kill(), deadline - time.monotonic())
-        return self._kill()
+        if wait(lambda: not children.running, grace_s) and not (children.running or children.are_gone):
+            children.signal_all(signal.SIGTERM, told)  # one that was being forked as we looked has missed its turn
+        if not wait(lambda: children.are_gone, grace_s) and grace_s and (late := children.everyone()):
+            self._output.say(f"killing what did not end within the --grace of {grace_s:g} s: {_named(late)}")
+        return children.kill()
 
-    def _terminate(self, told: set[int], number: int | None, told_by_others: bool) -> set[int]:
-        """Signal, once each, the ranks' process groups and whatever has left them. Return the pids reached."""
-        family = [process for process in processes.descendants(os.getpid()) if process.pid not in told]
-        if number in RELAYED and not told_by_others:
-            self._relay(number)
-        elif number and not told_by_others:
-            signal_groups(self._running, number)
-            signal_each([process for process in family if process.group not in self._running], number)
-        signal_each([process for process in family if process.state == "T"], signal.SIGCONT)
-        return {process.pid for process in family}
-
-    def _kill(self) -> str | None:
-        deadline = time.monotonic() + KILL_WAIT_S
-        self._reap()
-        while not self._childless:
-            if time.monotonic() > deadline:
-                return stuck_report(processes.descendants(os.getpid()))
-            signal_groups(self._running, signal.SIGKILL)
-            signal_each(processes.descendants(os.getpid()), signal.SIGKILL)
-            self._loop.until(lambda: self._childless, KILL_ROUND_S)
-        return None
-
-    def _reap(self, first: int = -1) -> None:
-        """Collect the children that have ended. SIGCHLD names the earliest, which wait4 alone would not find."""
-        if first > 0:
-            with contextlib.suppress(ChildProcessError):
-                self._collect(first)
-        try:
-            while self._collect(-1):
-                pass
-        except ChildProcessError:
-            self._childless = True
-
-    def _collect(self, which: int) -> bool:
-        pid, wait_status, usage = os.wait4(which, os.WNOHANG)
-        if worker := self._running.get(pid):
-            worker.returncode = os.waitstatus_to_exitcode(wait_status)
-            worker.ended, worker.peak_memory_bytes = time.time(), usage.ru_maxrss * 1024
-            del self._running[pid]
-            if worker.returncode and not self._failed:
-                self._listener.settle()  # a signal that killed it may be on its way to us too
-                worker.was_stopped |= self.told_to_stop()
-                self._failed = None if worker.was_stopped else worker
-        return bool(pid)
+    def _on_exit(self, worker: Worker) -> None:
+        if worker.returncode and not self._failed:
+            self._listener.settle()  # a signal that killed it may be on its way to us too
+            worker.was_stopped |= self.told_to_stop()
+            self._failed = None if worker.was_stopped else worker
 
     def _on_signal(self, number: int, ranks_have_it: bool) -> None:
-        if number in (signal.SIGTSTP, signal.SIGCONT):
+        if number in JOB_CONTROL:
             pausing = number == signal.SIGTSTP
-            signal_groups(self._running, signal.SIGSTOP if pausing else number)
-            signal_each(processes.descendants(os.getpid()), signal.SIGSTOP if pausing else number)
+            self._children.signal_all(signal.SIGSTOP if pausing else signal.SIGCONT)
             self._output.suspended(pausing)
+            self._suspended_s = time.monotonic() - self._clock()
+            self._suspended_at = time.monotonic() if pausing else None
         elif number not in self._stopping:
             if not ranks_have_it:
-                self._relay(number)
+                self._children.signal_ranks(number)
         elif self._stop_signal is None:
-            self._stop_signal, self._stop_signal_reached_ranks = (
-                number,
-                ranks_have_it and number in (signal.SIGTERM, *RELAYED),
-            )
+            self._stop_signal = number
+            self._ranks_have_stop_signal = ranks_have_it and number in (signal.SIGTERM, *RELAYED)
             if number != signal.SIGINT:
                 self._output.say(f"stopping on {signal_name(number)}")
         elif number in (signal.SIGINT, signal.SIGQUIT):
             self._forced = True
 
-    def _relay(self, number: int) -> None:
-        """Signal the ranks alone: their data loaders have no handler and would die."""
-        for pid, worker in self._running.items():
-            if not worker.rank.helper:
-                with contextlib.suppress(OSError):
-                    os.kill(pid, number)
+    def _clock(self) -> float:
+        """Return a time that stands still from Ctrl-Z to `fg`, so that a rank loses none of its grace."""
+        return (self._suspended_at or time.monotonic()) - self._suspended_s
 
-    def _mark_stopped(self) -> None:
-        for worker in self._running.values():
-            worker.was_stopped = True
+    def was_interrupted(self, status: int) -> bool:
+        """Say whether the job was stopped from outside. Slurm signals the ranks first, so ours may be yet to come."""
+        if status > 128 or "SLURM_JOB_ID" in os.environ:
+            self._loop.until(self.told_to_stop, LATE_SIGNAL_S)
+        self._listener.settle()
+        return self._stop_signal is not None or (self._listener.launcher_is_gone and status != 0)
 
     def _grace_s(self, after_failure: bool) -> float:
         shorter = self._supervision.failure_grace
@@ -297,3 +282,8 @@ class Supervisor:
 
     def _time_left_s(self) -> float:
         return float("inf") if self._deadline is None else self._deadline - time.monotonic()
+
+
+def _named(family: list[Process]) -> str:
+    names = ", ".join(f"{process.name} (pid {process.pid})" for process in family[:4])
+    return names + (f" and {len(family) - 4} more" if len(family) > 4 else "")

@@ -79,7 +79,8 @@ def _seats(placement: Placement, granted: list[Core], shares: Shares, notes: Not
     if exclusive and (policy != "auto" or placement.cores_per_rank):
         raise _shortage(placement, granted, own)
     if policy == "auto":
-        notes.warn(f"{ranks} ranks must share cores: this job may use {_describe(granted)}")
+        limit = f", too few of them within {_limit(placement)}" if ranks <= len(granted) else ""
+        notes.warn(f"{ranks} ranks must share cores: this job may use {_describe(granted)}{limit}")
     # Without a device, a rank is at home where its share would lie.
     anchors = [cores or [granted[rank * len(granted) // ranks]] for rank, cores in enumerate(own)]
     if policy == "l3":
@@ -151,13 +152,16 @@ def _describe(cores: list[Core]) -> str:
     return f"{counted(len(cores), 'core')} (CPUs {format_ids(cpu for core in cores for cpu in core.cpus)})"
 
 
+def _limit(placement: Placement) -> str:
+    return f"--scope {placement.scope}" if placement.scope in ("node", "socket") else f"--share {placement.share}"
+
+
 def _shortage(placement: Placement, granted: list[Core], shares: list[list[Core]]) -> PlacementError:
     ranks, each = len(shares), placement.cores_per_rank or 1
     wish = f"cannot give {counted(ranks, 'rank')} {counted(each, 'core')} each"
     if ranks * each <= len(granted):
-        limit = f"--scope {placement.scope}" if placement.scope in ("node", "socket") else f"--share {placement.share}"
         return PlacementError(
-            f"{wish} within {limit}: local rank {shares.index([])} finds too few there among the "
+            f"{wish} within {_limit(placement)}: local rank {shares.index([])} finds too few there among the "
             f"{_describe(granted)} that this job may use; use --scope machine --share grant"
         )
     if placement.cores_per_rank and len(granted) >= ranks:

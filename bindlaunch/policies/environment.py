@@ -9,6 +9,7 @@ from bindlaunch.context.model import Job
 from bindlaunch.policies.plan import RankPlan
 
 PLANNED_CPUS, PLANNED_DEVICES = "BINDLAUNCH_CPUS", "BINDLAUNCH_DEVICES"  # what `check` holds a rank to
+JOB_SIZES = ("WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", "RANK_SIZE")
 
 
 def identity_variables(job: Job, local_rank: int, device_id: int, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -38,6 +39,8 @@ def identity_variables(job: Job, local_rank: int, device_id: int, inherited: Map
         )
         if "TORCH_NCCL_ASYNC_ERROR_HANDLING" not in inherited:
             env["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = 1
+    if not job.size_is_known:
+        env = {name: value for name, value in env.items() if name not in JOB_SIZES}
     env.update(job.env)
     return {name: str(value) for name, value in env.items()}
 

@@ -110,6 +110,7 @@ def _centre(seat: Seat) -> Location:
 def _spread(origins: list[Location], options: list[list[Nic]], cards: Sequence[Location]) -> list[Nic]:
     """Choose the least used of each rank's options. Ranks with the fewest choose first."""
     load: Counter[str] = Counter()
+    card_load: Counter[tuple[str, ...]] = Counter()  # the ports and virtual functions of a card share its link
     places = {card.pci: place for place, card in enumerate(cards)}
     chosen: dict[int, Nic] = {}
     for rank in sorted(range(len(origins)), key=lambda rank: len(options[rank])):
@@ -117,9 +118,11 @@ def _spread(origins: list[Location], options: list[list[Nic]], cards: Sequence[L
         # Starting at the card's own place keeps jobs on neighbouring cards off each other's adapter.
         start = places.get(origin.pci, 0) % len(nics)
         chosen[rank] = min(
-            nics[start:] + nics[:start], key=lambda nic: (load[nic.label], -origin.shared_bridges(nic.location))
+            nics[start:] + nics[:start],
+            key=lambda nic: (load[nic.label], card_load[nic.location.bridges], -origin.shared_bridges(nic.location)),
         )
         load[chosen[rank].label] += 1
+        card_load[chosen[rank].location.bridges] += len(chosen[rank].location.bridges) > 1
     return [chosen[rank] for rank in range(len(origins))]
 
 

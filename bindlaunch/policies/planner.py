@@ -60,6 +60,12 @@ def place(
         shared = {"NCCL_IB_HCA": "=" + ",".join(nic.label for nic in verbs)} if verbs else {}
     if placement.cpu != "off" and (warning := rebinding_warning(inherited)):
         notes.warn(warning)
+    if len({device.model for device in topology.devices}) > 1:
+        for name, value in topology.runtime.defaults:
+            if name not in inherited:
+                notes.remark(
+                    f"the devices are of different models; {name}={value} makes their runtime count as the plan does"
+                )
     ranks = []
     for number, (holding, seat, memory, (nics, why)) in enumerate(zip(holdings, seats, memories, adapters)):
         cpus = tuple(sorted(cpu for core in seat.cores for cpu in core.cpus))
@@ -106,7 +112,7 @@ def finish(
     if command.rank_dir:
         _check_folders(command.rank_dir, job, ranks, notes)
     warnings = (*topology.notes, *notes.warnings)
-    return Plan(tuple(ranks), job.world_size, job.nnodes, placement.binder, warnings, tuple(notes.remarks))
+    return Plan(tuple(ranks), job.world_size, job.nnodes, placement.binder, warnings, (*job.remarks, *notes.remarks))
 
 
 def _check_folders(pattern: str, job: Job, ranks: list[RankPlan], notes: Notes) -> None:

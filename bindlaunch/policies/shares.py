@@ -68,7 +68,7 @@ class Shares:
         cards, scope = self._topology.cards, self._placement.scope
         homes = [self._homes(card.node) for card in cards]
         if scope == "auto":
-            scope = "socket" if all(homes) else "machine"
+            scope = "socket" if any(homes) else "machine"
         dealt = self._within(scope, self._granted if whole else list(self._topology.cores), homes)
         granted = {cpu: core for core in self._granted for cpu in core.cpus}
         of_card = {
@@ -90,11 +90,15 @@ class Shares:
 
     def _within(self, scope: str, cores: list[Core], homes: list[Homes]) -> list[list[Core]]:
         """Deal each node's or socket's cores among those at home there."""
-        if scope == "machine" or (any(homes) and not all(homes)):
+        if scope == "machine":
             return deal(cores, homes, self.distances)
         if any(homes):
             pools = grouped(cores, lambda core: self._pool(scope, core.node, core.socket))
-            places = [self._pool(scope, nodes[0]) for nodes in homes]
+            places = [self._pool(scope, nodes[0]) if nodes else None for nodes in homes]
+            seated = Counter(place for place, nodes in zip(places, homes) if nodes)
+            for stray in (claimant for claimant, nodes in enumerate(homes) if not nodes):
+                places[stray] = max(pools, key=lambda place: len(pools[place]) / (seated[place] + 1))
+                seated[places[stray]] += 1
         else:
             pools = grouped(cores, lambda core: core.node if scope == "node" else core.socket)
             places = [list(pools)[place] for place in apportion([len(pool) for pool in pools.values()], len(homes))]

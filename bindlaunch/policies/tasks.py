@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 from bindlaunch.context.model import Job, Task
 from bindlaunch.errors import PlacementError, counted
+from bindlaunch.idlist import format_ids
 from bindlaunch.policies.cpus import granted_cores
-from bindlaunch.policies.dealing import split
+from bindlaunch.policies.dealing import grouped, split
 from bindlaunch.policies.devices import hold_devices
 from bindlaunch.policies.environment import PLANNED_CPUS
 from bindlaunch.policies.plan import Notes, Plan
@@ -30,10 +31,14 @@ def plan_task(
     notes, tasks = Notes(), len(job.ranks)
     step = with_step_cpus(topology, placement, task)
     private = tasks > 1 and task.private_devices
-    keeps_mask = tasks > 1 and _has_own_cores(topology, task) and (private or step is topology)
-    if private:
+    is_bound_by_us = inherited.get(PLANNED_CPUS) == format_ids(topology.grant.cpus) and task.pinned
+    keeps_mask = tasks > 1 and (is_bound_by_us or _has_own_cores(topology, task)) and (private or step is topology)
+    if private and task.owns_devices:
         alone = job._replace(ranks=(task.rank,), physical_ids=None)
         holding = hold_devices(topology, placement._replace(nproc_per_node=None), alone, notes)[0]
+    elif private:  # some siblings may see the same ones, so they are taken in turn
+        holding = hold_devices(topology, placement, job._replace(physical_ids=None), Notes())[task.local_rank]
+        holding = holding if holding.devices else holding._replace(ids=(0,))
     elif keeps_mask:
         holding = hold_devices(topology, placement, job, notes)[task.local_rank]
     else:
@@ -43,12 +48,16 @@ def plan_task(
     area = topology if keeps_mask and exclusive else step
     if exclusive and not keeps_mask:
         area = _part_of(step, placement, task.local_rank, tasks, notes)
-    if exclusive and PLANNED_CPUS not in inherited:  # otherwise we have bound this task ourselves already
-        cause = "each task sees only its own devices" if private else "the CPUs of the other tasks are unknown"
+    if exclusive and not is_bound_by_us:
+        cause = "the tasks do not see the same devices" if private else "the CPUs of the other tasks are unknown"
         outcome = (
             f"keeps the cores that {task.launcher} gave it" if keeps_mask else "takes an even part of the step's cores"
         )
-        advice = "ask for GPUs per node, not per task" if private else "turn the launcher's own binding off"
+        advice = (
+            "ask for GPUs per node, and let every task see them all"
+            if private
+            else "turn the launcher's own binding off"
+        )
         notes.warn(f"{cause}, so each {outcome}, near its device or not; to do better, {advice}")
     lone = placement._replace(
         share="grant", cpu=_entry(placement.cpu, task), mem=placement.mem and _entry(placement.mem, task)
@@ -62,8 +71,14 @@ def _own(plan: Plan, task: Task) -> Plan:
 
 
 def _has_own_cores(topology: Topology, task: Task) -> bool:
-    siblings, own = task.sibling_cpus or frozenset(), topology.grant.cpus
-    return task.pinned and all(own.isdisjoint(core.cpus) or siblings.isdisjoint(core.cpus) for core in topology.cores)
+    """All tasks must come to the same answer, or one would keep cores that another takes."""
+    if not task.pinned:
+        return False
+    if task.masks:
+        return all(sum(not mask.isdisjoint(core.cpus) for mask in task.masks) <= 1 for core in topology.cores)
+    # Launchers that bind to a whole node or socket put several tasks on it.
+    own, nodes = topology.grant.cpus, grouped(topology.cores, lambda core: core.node).values()
+    return not any(all(own.issuperset(core.cpus) for core in cores) for cores in nodes)
 
 
 def _part_of(step: Topology, placement: Placement, local_rank: int, tasks: int, notes: Notes) -> Topology:

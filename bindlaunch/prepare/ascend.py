@@ -25,6 +25,7 @@ from bindlaunch.policies.hccl import base_port_variable
 from bindlaunch.policies.request import Placement
 from bindlaunch.prepare.membership import given_master, named, require_free
 from bindlaunch.prepare.request import Options
+from bindlaunch.prepare.surroundings import claim_port
 from bindlaunch.topology.model import Topology
 from bindlaunch.topology.source import LiveSource, ToolError
 from bindlaunch.userfile import read_text, replace
@@ -78,6 +79,8 @@ def job_of_table(
     to_launch: bool,
     warnings: list[str],
 ) -> TableJob:
+    if (placement.devices_per_rank or 1) > 1:
+        raise InputError("a rank table gives each rank one device; leave --devices-per-rank out")
     if path == "auto":
         if options.get("nnodes", (1, 1))[1] > 1 or (task and (task.nnodes or 1) > 1):
             raise InputError(
@@ -91,6 +94,8 @@ def job_of_table(
     warnings += [*table.warnings, *chip_warnings(table, model)]
     own_rank = Process(env).number("RANK_ID") if task and task.launcher == "nothing" else None
     server = _find_server(table, options, env, own_rank)
+    if options.get("node_rank", (place := table.servers.index(server))) != place:
+        raise InputError(f"server {server.id} is number {place} of {table.path}; leave --node-rank out")
     ranks, physical_ids = [entry.rank for entry in server.entries], [entry.device_id for entry in server.entries]
     if task and own_rank in ranks:
         task = task._replace(local_rank=ranks.index(own_rank), local_size=len(ranks))
@@ -114,15 +119,19 @@ def job_of_table(
         warnings.append(
             f"{table.path} has no address for server {master.id}, so MASTER_ADDR is not set; HCCL needs none"
         )
-    if port and ranks[task.local_rank if task else 0] == 0 and to_launch:
+    serves = to_launch and ranks[task.local_rank if task else 0] == 0
+    if port and serves:
         require_free(port)
     # Jobs that share a host have different devices, and all servers of a job read the same table.
     port = port or Process(env).number("MASTER_PORT") or DEFAULT_PORT + first_device
+    if serves and address and not claim_port(min(port, 65535)):
+        warnings.append(f"port {port} is in use, which HCCL does not mind but PyTorch does; see --master-port")
     variables = {"RANK_TABLE_FILE": os.path.realpath(table.path), **base_port_variable(first_device, env)}
     if "MINDSPORE_HCCL_CONFIG_PATH" in env:
         variables["MINDSPORE_HCCL_CONFIG_PATH"] = variables["RANK_TABLE_FILE"]
     job = Job(tuple(ranks), table.size, nnodes, table.servers.index(server), address, port)
-    job = job._replace(physical_ids=tuple(physical_ids), env=tuple(variables.items()))
+    remark = f"the ranks are those of server {server.id} in {variables['RANK_TABLE_FILE']}, version {table.version}"
+    job = job._replace(remarks=(remark,), physical_ids=tuple(physical_ids), env=tuple(variables.items()))
     return TableJob(named(job, options), task and task._replace(rank=ranks[task.local_rank], local_size=len(ranks)))
 
 
@@ -136,7 +145,9 @@ def _find_server(table: RankTable, options: Options, env: Mapping[str, str], own
         raise InputError(
             f"RANK_ID={own_rank} is not in {table.path}, whose ranks are 0 to {table.size - 1}; correct it"
         )
-    if options.get("node_rank", len(table.servers)) < len(table.servers):
+    if options.get("node_rank", 0) >= len(table.servers):
+        raise InputError(f"--node-rank: {table.path} has {counted(len(table.servers), 'server')}, counted from 0")
+    if "node_rank" in options:
         return table.servers[int(options["node_rank"])]
     names = [socket.gethostname(), *(env[name] for name in ("POD_NAME", "SLURMD_NODENAME") if name in env)]
     addresses = cache(lambda: {*host_addresses(), env.get("XDL_IP", "")})  # MindCluster's name for the host's address

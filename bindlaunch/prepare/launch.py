@@ -26,12 +26,17 @@ from bindlaunch.topology.model import Topology
 LONE_TASK = Task("nothing", (), rank=0, local_rank=0, size=1, local_size=1, nnodes=1)
 
 
+class TaskCountError(InputError):
+    """It is unknown, or in dispute, how many tasks this node has."""
+
+
 class Launch(NamedTuple):
     plan: Plan
     supervision: Supervision
     topology: Topology
     replaces_us: bool  # the plan's one rank is to be exec'd
-    speaks: bool  # for the node: of several tasks, only the first prints the warnings
+    speaks: bool  # for the node: of several tasks, only the first does
+    warnings: tuple[str, ...]  # those that this process should print
 
 
 def prepare(
@@ -49,7 +54,9 @@ def prepare(
     command = command_from(target, options, env, must_exist=to_launch)
     supervision = supervision_from(options, env)
     topology = topology or read_topology(options, env, to_launch)
-    task = task or find_task(env, topology)
+    task = task or find_task(env, topology, as_task)
+    if task and "topology" in options and not to_launch:  # this step's CPUs say nothing about that machine
+        task = task._replace(step_cpus=None, masks=(), pinned=False)
     if task and not as_task:
         task, as_task = _role_under(task, options)
     if as_task:
@@ -69,14 +76,15 @@ def prepare(
         from bindlaunch.launch.binding import feasible
 
         plan = feasible(plan, memory_was_asked_for=placement.mem is not None)
-    return Launch(
-        plan, supervision, topology, as_task and not needs_supervisor(options), not own or own.local_rank == 0
-    )
+    speaks = not own or own.local_rank == 0
+    own_notes = [f"rank {own.rank}: {note}" for note in topology.notes] if own and own.private_devices else []
+    replaces_us = as_task and not needs_supervisor(options)
+    return Launch(plan, supervision, topology, replaces_us, speaks, plan.warnings if speaks else tuple(own_notes))
 
 
 def _role_under(task: Task, options: Options) -> tuple[Task | None, bool]:
     """Return the task that `run` has to heed, and whether it is one rank and not a whole node."""
-    if task.launcher == "LOCAL_RANK" or (task.launcher == "torchrun" and task.local_size in (1, None)):
+    if task.launcher == "torchrun" and task.local_size in (1, None):
         return None, False
     if task.alone_on_its_node:
         return task, False
@@ -132,16 +140,17 @@ def _job(
 def _with_local_size(task: Task, topology: Topology, placement: Placement, warnings: list[str]) -> Task:
     stated = placement.nproc_per_node and count_ranks(topology, placement)
     if task.local_size and stated not in (None, 1, task.local_size):
-        raise InputError(
-            "`exec` makes one rank of each task, "
-            f"and {task.launcher} has started {task.local_size} here, not {stated}; "
-            "leave --nproc-per-node out, or use `bindlaunch run`"
+        raise TaskCountError(
+            f"this process is one of {counted(task.local_size, 'task')} on its node, not of {stated}; "
+            "leave --nproc-per-node out, or start the ranks with `bindlaunch run`"
         )
     if task.local_size:
         return task
     size = stated or len(job_devices(topology, placement)) // (placement.devices_per_rank or 1) or task.size or 0
     if task.local_rank >= size:
-        raise InputError(f"cannot tell how many tasks run beside local rank {task.local_rank}; give --nproc-per-node")
+        raise TaskCountError(
+            f"cannot tell how many tasks run beside local rank {task.local_rank}; give --nproc-per-node"
+        )
     if not stated:
         warnings.append(f"nothing says how many tasks this node has; taking {size}, or give --nproc-per-node")
     return task._replace(local_size=size)

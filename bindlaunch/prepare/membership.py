@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 
+from bindlaunch.context.hostlist import hosts
 from bindlaunch.context.model import DEFAULT_PORT, LOOPBACK, Job, Process, Task, derived_port
 from bindlaunch.errors import InputError, LaunchError
 from bindlaunch.prepare.request import Options
@@ -22,6 +23,8 @@ def job_of_node(
     """Describe the job in which we start `ranks` ranks on each node. `task` is ours if every node has one."""
     if "standalone" in options:
         options, task = {name: options[name] for name in options.keys() & {"master_port", "rdzv_id", "role"}}, None
+    if task and task.rank and not (task.size or task.nnodes or "nnodes" in options):
+        raise InputError(f"{task.launcher} does not say how many nodes the job has; give --nnodes")
     fewest, nnodes = options.get("nnodes") or ((task.size or task.nnodes or 1) if task else 1,) * 2
     if fewest != nnodes:
         raise InputError(
@@ -46,23 +49,42 @@ def job_of_node(
 def job_of_task(options: Options, env: Mapping[str, str], task: Task, to_launch: bool, warnings: list[str]) -> Job:
     """Describe the job of a task whose local size is known. Of its siblings' global ranks, none is used."""
     local_size = task.local_size or 1
-    size = task.size or Process(env).number("WORLD_SIZE") or max(local_size * (task.nnodes or 1), task.rank + 1)
-    nnodes = task.nnodes or -(-size // local_size)
+    nodes = task.nnodes or options.get("nnodes", (None, None))[1]
+    known_size = task.size or Process(env).number("WORLD_SIZE") or (nodes and nodes * local_size)
+    size = known_size or max(local_size, task.rank + 1)
+    size_is_known = bool(known_size) or task.launcher == "LOCAL_RANK"
+    nnodes = nodes or -(-size // local_size)
     address, port = given_master(options)
     if port and task.rank == 0 and to_launch and task.launcher != "torchrun":
         require_free(port)
     if task.launcher in ("torchrun", "LOCAL_RANK"):
         address = address or env.get("MASTER_ADDR")
-    address = address or (_known_master(env, task) if nnodes > 1 else LOOPBACK)
+    address = address or (_known_master(env, task) if nnodes > 1 or not size_is_known else LOOPBACK)
     port = port or _agreed_port(env, task)
     if not address:
         warnings.append(
             f"{task.launcher} does not name rank 0's host, so MASTER_ADDR is not set; PyTorch needs --master-addr"
         )
+    if not size_is_known:
+        warnings.append(f"{task.launcher} does not say how large the job is, so WORLD_SIZE is not set; give --nnodes")
+    if address and task.host_list and _place_in_step(address, task):
+        raise InputError(
+            f"the master must be the host of rank 0, and {address} is another of this step; leave it unset"
+        )
     ranks = tuple(task.rank - task.local_rank + local_rank for local_rank in range(local_size))
     node_rank = min(task.rank // local_size, nnodes - 1) if task.node_rank is None else task.node_rank
     return named(
-        Job(ranks, size, nnodes, node_rank, address, port, under_torchrun=task.launcher == "torchrun"), options
+        Job(
+            ranks,
+            size,
+            nnodes,
+            node_rank,
+            address,
+            port,
+            size_is_known=size_is_known,
+            under_torchrun=task.launcher == "torchrun",
+        ),
+        options,
     )
 
 
@@ -109,23 +131,29 @@ def _local_port(explicit: int | None, env: Mapping[str, str], to_launch: bool, w
     return claim_port() or DEFAULT_PORT
 
 
+def _inherited_master(env: Mapping[str, str]) -> str | None:
+    """An address that means "this host" is a leftover or a script's fallback, and would hang the job."""
+    return None if env.get("MASTER_ADDR") in LOCAL_NAMES else env.get("MASTER_ADDR")
+
+
+def _place_in_step(host: str, task: Task) -> int:
+    """Return which of the step's nodes the host is, or 0 if it is none of them."""
+    names = (host, host.partition(".")[0])
+    return next((place for place, name in enumerate(hosts(task.host_list)) if name in names), 0)
+
+
 def _known_master(env: Mapping[str, str], task: Task | None) -> str | None:
-    """An inherited address that means "this host" is a leftover or a script's fallback, and would hang the job."""
-    if env.get("MASTER_ADDR") and env["MASTER_ADDR"] not in LOCAL_NAMES:
-        return env["MASTER_ADDR"]
     host_list = task.host_list if task else ""
     if task and not host_list and env.get("SLURM_JOB_NUM_NODES") == str(task.nnodes):
         host_list = env.get("SLURM_JOB_NODELIST", "")  # mpirun fills an allocation in Slurm's order
-    from bindlaunch.context.hostlist import hosts
-
-    return next(hosts(host_list), None)
+    return _inherited_master(env) or next(hosts(host_list), None)
 
 
 def _meeting_point(
     address: str | None, port: int | None, env: Mapping[str, str], task: Task | None, to_launch: bool
 ) -> tuple[str, int]:
     failure = ""
-    if not address and not env.get("MASTER_ADDR") and task and task.launcher != "srun" and to_launch:
+    if not address and not _inherited_master(env) and task and task.launcher != "srun" and to_launch:
         try:
             address, free_port = _agree_through_mpi(task)
             return address, port or _inherited_port(env) or free_port
@@ -168,13 +196,8 @@ def _node_rank(options: Options, task: Task | None, nnodes: int, master: str) ->
     if "node_rank" in options:
         node_rank = options["node_rank"]
     elif task:
-        from bindlaunch.context.hostlist import hosts
-
         # Rank 0 has to be on the master, whichever node of the step the user has named.
-        places = (
-            place for place, host in enumerate(hosts(task.host_list)) if host in (master, master.partition(".")[0])
-        )
-        shift = next(places, 0)
+        shift = _place_in_step(master, task)
         node_rank = ((task.node_rank or 0) - shift) % nnodes if shift else task.rank
     elif nnodes > 1 and options.get("rdzv_backend", "static") != "static":
         raise InputError(

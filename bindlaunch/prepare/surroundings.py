@@ -33,10 +33,12 @@ def read_topology(options: Options, env: Mapping[str, str], to_launch: bool) -> 
     return topology._replace(grant=grant)
 
 
-def find_task(env: Mapping[str, str], topology: Topology) -> Task | None:
+def find_task(env: Mapping[str, str], topology: Topology, as_task: bool = False) -> Task | None:
     known = cache(lambda: list(_ancestors()))
     process = Process(env, frozenset(os.sched_getaffinity(0)), os.getpid(), known)
-    task = detect(process)
+    task = detect(process, as_task)
+    if task and not task.owns_devices and topology.devices and len(topology.cards) <= len(topology.devices):
+        return task._replace(private_devices=False)  # it sees them all
     if task and not task.private_devices and len(topology.devices) < (task.local_size or 0):
         return task._replace(private_devices=_is_shown_own_devices(task, process, topology))
     return task
@@ -44,7 +46,7 @@ def find_task(env: Mapping[str, str], topology: Topology) -> Task | None:
 
 def _is_shown_own_devices(task: Task, process: Process, topology: Topology) -> bool:
     """A task sees fewer devices than there are tasks: do they all share those, or has each others?"""
-    if not topology.devices or len(topology.cards) <= len(topology.devices):
+    if not topology.devices:
         return False
     if task.launcher == "srun" and (on_node := process.number("SLURM_GPUS_ON_NODE")):
         return on_node > len(topology.devices)

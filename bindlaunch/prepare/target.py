@@ -48,13 +48,12 @@ def command_from(target: Sequence[str], options: Options, env: Mapping[str, str]
         program = [paths.program(interpreter(env)), "-u", paths.script(first)]
     else:
         program = [paths.program(first)]
-        if re.fullmatch(r"python[0-9.]*|(ba|z|da)?sh", os.path.basename(first)):
-            flags = next(
-                (place for place, word in enumerate(arguments) if word not in ("-u", "-B", "-O", "-e", "-x")), 0
-            )
-            if arguments and not arguments[flags].startswith("-"):
-                program += [*arguments[:flags], paths.from_rank_folder(arguments[flags])]
-                del arguments[: flags + 1]
+        if re.fullmatch(r"python[0-9.]*|(ba|z|da)?sh|env", os.path.basename(first)):
+            # The script is the first file among an interpreter's words, unless -c or -m comes before.
+            ends = (place for place, word in enumerate(arguments) if word in ("-c", "-m") or paths.is_file(word))
+            if (place := next(ends, None)) is not None and paths.is_file(arguments[place]):
+                program += [*arguments[:place], paths.from_rank_folder(arguments[place])]
+                del arguments[: place + 1]
     return command._replace(program=tuple(program), arguments=tuple(arguments))
 
 
@@ -64,10 +63,13 @@ class _Paths:
     def __init__(self, options: Options, must_exist: bool) -> None:
         self._moves, self._must_exist = "rank_dir" in options, must_exist
         self._staged: dict[str, str] = {}
-        if must_exist and options.get("stage"):
+        if options.get("stage"):
             from bindlaunch.launch.rankdir import staged_files
 
             self._staged = staged_files(options["stage"])
+
+    def is_file(self, path: str) -> bool:
+        return os.path.isfile(self._source(path))
 
     def from_rank_folder(self, path: str) -> str:
         if not self._moves:

@@ -43,7 +43,12 @@ def plan_notes(plan: Plan) -> str:
 
 def plan_script(plan: Plan) -> str:
     """Return a script that binds as the plan does. With no command in the plan, it runs its own arguments."""
-    lines = ["#!/bin/sh", *(f"# {printable(note)}" for note in plan.notes), "pids="]
+    lines = [
+        "#!/bin/sh",
+        "# Binding and variables only: no supervision, --stage or --ulimit.",
+        *(f"# {printable(note)}" for note in plan.notes),
+        "pids=",
+    ]
     for rank in (*plan.helpers, *plan.ranks):
         binder = "taskset" if rank.memory.policy == "off" and plan.binder != "numactl" else "numactl"
         variables = [f"{name}={shlex.quote(value)}" for name, value in rank.env.items()]

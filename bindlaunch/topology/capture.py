@@ -34,7 +34,7 @@ KEPT_LINES = {
 }
 
 
-def capture(source: Source) -> bytes:
+def capture(source: Source, grant: Grant | None = None) -> bytes:
     """Return a gzipped tar archive from which the probe makes the same model as from `source`."""
     recorder = _Recorder(source)
     topology = probe(recorder, {})
@@ -47,7 +47,7 @@ def capture(source: Source) -> bytes:
     processor = read_processor(source)
     files = {path: _scrubbed(path, text) for path, text in recorder.files.items() if KEPT_FOLDERS.match(path)}
     files.update(dict.fromkeys(recorder.device_files, ""))
-    files.update(_grant_files(topology.grant))
+    files.update(_grant_files(grant or topology.grant))
     files[f"{CPU}/online"] = format_ids(cpu for core in topology.cores for cpu in core.cpus) + "\n"
     files[MANIFEST] = json.dumps({"format": FORMAT, "cpu_model": processor.model, "cpu_features": processor.features})
     links = {path: target for path, target in recorder.links.items() if KEPT_FOLDERS.match(path)}
@@ -129,12 +129,17 @@ def _grant_files(grant: Grant) -> dict[str, str]:
 
 
 def _archive(files: dict[str, str], links: dict[str, str], folders: list[str]) -> bytes:
-    packed = io.BytesIO()
+    packed, guids = io.BytesIO(), dict[str, int]()
+
+    def anonymous(path: str) -> str:
+        """Some sites name adapters after their GUID, which is an address."""
+        return re.sub(r"(?<=x)[0-9a-f]{16}\b", lambda found: str(guids.setdefault(found[0], len(guids))), path)
+
     with tarfile.open(fileobj=packed, mode="w") as archive:
         for path in sorted({*files, *links, *folders}):
-            member, data = tarfile.TarInfo(f"{TOP}/{path}"), files.get(path, "").encode()
+            member, data = tarfile.TarInfo(f"{TOP}/{anonymous(path)}"), files.get(path, "").encode()
             if path in links:
-                member.type, member.linkname = tarfile.SYMTYPE, links[path]
+                member.type, member.linkname = tarfile.SYMTYPE, anonymous(links[path])
             elif path in files:
                 member.size = len(data)
             else:

@@ -4,11 +4,13 @@ import socket
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support import needs
 from tests.support.machines import ATLAS_PLACES, atlas, npu_smi_info
 from tests.support.running import (
+    BINDLAUNCH,
     EXAMPLES,
     PATIENCE_S,
     call,
@@ -89,6 +91,7 @@ def test_each_rank_is_next_to_its_npu_and_the_mapping_is_shown():
     assert [(rank["devices"][0]["node"], rank["env"]["DEVICE_ID"]) for rank in plan["ranks"]] == [(2, "1"), (4, "0")]
     assert all(rank["devices"][0]["node"] in rank["memory"]["nodes"] for rank in plan["ranks"])
     assert any("7 is 1, 4 is 0" in note for note in plan["notes"])
+    assert any(note.endswith("/hccl.json, version 1.0") for note in plan["notes"])
     assert "physical devices 4,7" in refusal(
         run("plan", "--topology", "machine", "--rank-table", saved(table(("a", (0, 1)))))
     )
@@ -124,6 +127,8 @@ def test_two_jobs_on_one_host_keep_off_each_others_ports():
 def test_conflicts_and_illegal_timeouts_are_refused():
     with_table = ("--rank-table", saved(table(("a", (0, 1)))))
     assert "gives this one 2 ranks" in refusal(run(*with_table, "--nproc-per-node", 3, "true"))
+    assert "has 1 server" in refusal(run(*with_table, "--node-rank", 1, "true"))
+    assert "one device" in refusal(run(*with_table, "--devices-per-rank", 2, "true"))
     assert "120 to 7200" in refusal(run(*with_table, "--hccl-connect-timeout", 60, "true"))
     assert "120 to 7200" in refusal(run(*with_table, "true", env={"HCCL_CONNECT_TIMEOUT": "9999"}))
 
@@ -188,3 +193,13 @@ def test_msrun_adds_a_scheduler_on_the_first_node_only():
         "scheduler exited with status 3"
         in run("--msrun", sys.executable, "-c", "import os; exit(3 * (os.environ['MS_ROLE'] == 'MS_SCHED'))").stderr
     )
+
+
+@needs.namespaces
+def test_as_pid_1_it_can_be_stopped_while_it_waits(jobs):
+    outer = jobs.popen(
+        "unshare", "--pid", "--fork", *BINDLAUNCH, "--rank-table", saved({"status": "initializing"}), "true"
+    )
+    wait_for(lambda: "waiting" in read("err"))
+    psutil.Process(outer.pid).children()[0].terminate()
+    assert outer.wait(PATIENCE_S) == 143

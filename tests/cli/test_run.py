@@ -95,6 +95,7 @@ def test_expand_fills_in_placeholders_and_leaves_other_braces():
 @pytest.mark.parametrize(("style", "passed"), [("dash", "--local-rank=0"), ("underscore", "--local_rank=0")])
 def test_the_local_rank_is_passed_only_on_request(style, passed):
     assert arguments_of(run("--local-rank-arg", style, write("argv.py", ARGV), "x")) == [[passed, "x"]]
+    assert arguments_of(run("--local-rank-arg", style, "python", "-B", "argv.py", "x")) == [[passed, "x"]]
 
 
 def test_only_the_first_word_names_a_command():

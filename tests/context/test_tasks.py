@@ -136,3 +136,14 @@ def test_bad_or_endless_host_lists_are_refused(text):
 def test_neighbouring_jobs_and_steps_get_different_ports():
     ports = {derived_port(f"{job}.{step}") for job in range(1000, 1010) for step in range(5)}
     assert len(ports) == 50 and all(1024 < port < 32768 for port in ports)
+
+
+def test_a_scripts_copy_of_the_local_rank_does_not_hide_the_launcher():
+    above = [("bash", STEP, "0"), ("slurmstepd", {}, "0")]
+    assert task({**STEP, "LOCAL_RANK": "1", "WORLD_SIZE": "5"}, "0", *above).launcher == "srun"
+    assert task({**STEP, "LOCAL_RANK": "7", "RANK": "15", "WORLD_SIZE": "16"}, "0", *above).rank == 15
+
+
+def test_flux_does_not_guess_the_local_size_of_an_uneven_job():
+    env = {"FLUX_TASK_RANK": "3", "FLUX_JOB_SIZE": "5", "FLUX_TASK_LOCAL_ID": "3", "FLUX_JOB_NNODES": "2"}
+    assert task(env).local_size is None

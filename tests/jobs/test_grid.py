@@ -87,6 +87,9 @@ def test_argument_styles():
         ("hyperparameter: {}", "line 1: .*did you mean hyperparameters?"),
         ("launch:\n  cpu: fast", "line 2: launch: --cpu"),
         ("command: a | b", "line 1: .*no shell"),
+        ("command: |\n  a\n  b", "line 1: .*no shell"),
+        ("command: A=1 b", "line 1: .*env"),
+        (axes("a: [1]") + "default_parameters:\n  --a: 2", "line 4: '--a' is swept"),
         ("format: 2", "line 1: .*upgrade"),
         ("- a", "line 1"),
         ("a: " + "[" * 5000, "line 1: it nests"),
@@ -117,6 +120,12 @@ def test_a_file_as_editors_save_it(encoding):
     )
     assert printed(decode(text.encode(encoding))) == ["--name 'é' --steps 100", "--name b --steps 100"]
     assert "line 5" in parse_job_file(decode(text.encode(encoding)), "g.yaml").warnings[0]
+
+
+def test_a_file_as_it_is_pasted_or_half_edited():
+    text = "```yaml\ndefault_parameters:\n  a: 'x:\ty'\n\tb: 2\n  forgotten:\n```\n"
+    assert printed(text) == ["--a 'x:\ty' --b 2"]
+    assert "line 5: 'forgotten' has no value" in parse_job_file(text, "g.yaml").warnings[0]
 
 
 def test_ids_do_not_depend_on_the_order_or_the_size_of_the_grid():
@@ -241,3 +250,16 @@ def test_published_grid_files():
         ("hydra-basic-sweep", "hydra"),
     ):
         assert key in refusal(run("sweep", samples / f"{name}.yaml", "--print", "p"))
+
+
+def test_ids_follow_the_spelling_of_the_arguments_and_not_the_device_cases():
+    def ids(text, **options):
+        return [trial.id for trial in sweep(axes("a: 1") + text, **options).trials()]
+
+    assert ids("") == ids("device_parameters: {H100: {w: 3}}") == ids("", style="space") != ids("", style="hydra")
+
+
+def test_quoted_operators_blocks_and_home_folders_in_a_file():
+    file = parse_job_file("command: tr ';' ,\ndefault_parameters:\n  t: |\n    a:\tb \nsweep: {dir: ~/runs}", "g.yaml")
+    assert (file.command, file.defaults) == (("tr", ";", ","), {"t": "a:\tb \n"})
+    assert file.sweep["dir"] == os.path.expanduser("~/runs")

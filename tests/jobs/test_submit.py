@@ -38,11 +38,13 @@ def test_the_whole_script():
             )
         ),
         "set -e",
+        "unset MASTER_ADDR MASTER_PORT",
         f"cd {os.getcwd()}",
         "module load cuda/12.4",
         "export PYTHON_EXEC=python3",
         'export BINDLAUNCH_FAILURE_FILE=./failure."$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"',
-        "exec srun --ntasks=2 --ntasks-per-node=1 --kill-on-bad-exit --export=ALL --cpus-per-task=64 \\",
+        "exec srun --ntasks=2 --ntasks-per-node=1 --kill-on-bad-exit "
+"--export=ALL --cpu-bind=none --cpus-per-task=64 \\",
         f"    {sys.executable} -m bindlaunch run --nproc-per-node=8 --mem=node -- train.py --name 'a b'",
     ]  # fmt: skip
     assert sorted(os.listdir()) == ["site.yaml", "train.py"]
@@ -54,6 +56,8 @@ def test_the_whole_script():
         (("--nproc-per-node", 2, "--devices-per-rank", 2), "--gres=gpu:4"),
         (("--nproc-per-node", 4, "--cores-per-rank", 8), "--cpus-per-task=32"),
         (("--gres", "dcu:4", "--nproc-per-node", "auto", "--cores-per-rank", 8), "--cpus-per-task=32"),
+        (("--gpus", 4, "--nproc-per-node", 4), "--cpus-per-task=4"),
+        (("--nproc-per-node", 4, "--mpi", "pmix"), "--ntasks-per-node=4"),
         (("--nnodes", 3), "--nodes=3"),
         (("--time", "90m"), "--time=1:30:00"),
     ],
@@ -73,7 +77,7 @@ def test_the_request_follows_from_the_launch(options, expected):
         (("--nodes", 2, "--nnodes", 3), "--nodes alone"),
         (("--time", 48), "no unit"),
         (("--time", "1:30"), "no unit"),
-        (("--mem", "64G"), "--mem"),
+        (("--mem", "64G"), "--memory"),
         (("--sbatch=--ntasks=8",), "--nproc-per-node"),
         (("--sbatch=--cpus-per-t=8",), "--cores"),
         (("--job-name", "a\n#SBATCH --exclusive"), "line end"),
@@ -97,6 +101,7 @@ def test_an_array_stays_below_the_sites_limit():
     write("g.yaml", "command: train.py\nhyperparameters: {a: {min: 1, max: 25, step: 1}}")
     assert "--array=0-8%2" in directives("--max-array-size", 10, "--max-running", 2, "g.yaml")
     assert "--array=0-6" in directives("--gpus", 4, "g.yaml")
+    assert "--cpus-per-task=16" in directives("--gpus", 4, "--trials-per-device", 2, "--cores-per-rank", 2, "g.yaml")
 
 
 def test_a_job_that_asked_for_gpus_never_falls_back_to_cpus():
@@ -123,3 +128,16 @@ def test_without_sbatch_or_when_it_refuses_the_script_is_kept():
     assert "is saved as" in refusal(run("submit", "train.py"))
     write("bin/sbatch", "#!/bin/sh\nexit 1", 0o755)
     assert "did not accept" in refusal(run("submit", "train.py")) and len(list(Path().rglob("job.sbatch"))) == 2
+
+
+def test_a_request_for_devices_replaces_the_sites():
+    write("site.yaml", "slurm: {gpus: 1}")
+    assert "--gres=dcu:4" in directives("--gres", "dcu:4", "train.py")
+    assert "gres" not in script("--gpus", 0, "train.py")
+
+
+def test_a_job_file_that_is_one_run_may_span_nodes():
+    write(
+        "job.yaml", "command: train.py\ndefault_parameters: {lr: 1e-3}\nlaunch: {nproc-per-node: 2}\nslurm: {nodes: 2}"
+    )
+    assert script("job.yaml").endswith(" run --nproc-per-node=2 --expand -- train.py --lr 1e-3\n")

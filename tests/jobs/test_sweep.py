@@ -195,3 +195,12 @@ def test_a_stored_sweep_of_format_1_is_read_and_resumed():
     ]
     output(run("sweep", "--manifest", "manifest.json", "--part", 0))
     assert states() == [("succeeded", 1), ("succeeded", 2)]
+
+
+def test_results_are_found_without_repeating_the_command():
+    output(run("sweep", write("g.yaml", "hyperparameters: {x: [2, 1]}"), "--", "true"))
+    assert [(trial["parameters"]["x"], trial["state"]) for trial in results()] == [
+        ("2", "succeeded"),
+        ("1", "succeeded"),
+    ]
+    assert "mistyped" in refusal(run("sweep", "g.yaml", "--results", "--dir", "mistyped"))

@@ -24,7 +24,7 @@ def started(jobs, *steps, options=()):
 
 def test_after_success(jobs):
     assert jobs.run(*TWO, RANK, "family") == 0
-    assert not jobs.alive()
+    assert not jobs.alive() and "left running" in read("err")
 
 
 @pytest.mark.parametrize(("step", "status"), [("1:exit=7", 7), ("1:die=SEGV", 139)])
@@ -184,3 +184,8 @@ def test_random_signals_at_random_moments_leave_no_survivor_and_no_hang(jobs, se
     launcher.send_signal(signal.SIGTERM if ours_killed else chance.choice([signal.SIGTERM, signal.SIGKILL]))
     launcher.wait(PATIENCE_S)
     wait_for(lambda: not jobs.alive(), 15)
+
+
+def test_a_filter_behind_a_successful_rank_gets_to_finish(jobs):
+    assert jobs.run("bash", "-c", "exec > >(sleep 0.1; cat > kept); echo last words") == 0
+    assert (read("kept"), read("err")) == ("last words\n", "")

@@ -155,3 +155,9 @@ def test_the_record_has_plan_times_statuses_and_peak_memory_of_each_attempt():
         assert record["started"] <= rank["started"] <= rank["ended"] <= record["ended"]
         assert rank["peak_memory_bytes"] > 80 << 20
         assert read(first / rank["logs"][0]) == read(second / rank["logs"][0]) == "try\n"
+
+
+def test_a_hang_below_a_python_wrapper_shows_the_inner_stack(jobs):
+    write("train.py", HANGING)
+    write("wrapper.py", "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'])")
+    assert jobs.run("--hang-timeout", 2, "wrapper.py") == 124 and "stuck_in_all_reduce" in read("err")

@@ -193,3 +193,7 @@ def test_512_ranks_start_under_the_usual_limit_of_open_files_and_keep_it(limit):
         gate.stdout.readline()
         done = call("sh", "-c", f'ulimit {limit} 1024 && exec "$@"', "-", *launch)
     assert lines(done) == sorted(f"[{rank}] 1024" for rank in range(512))
+
+
+def test_lost_output_that_cannot_even_be_reported_is_no_success(jobs):
+    assert jobs.run("--label", "--grace", 0, "seq", 30000, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) == 141

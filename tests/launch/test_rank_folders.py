@@ -12,7 +12,9 @@ FOLDERS = ("--nproc-per-node", 2, "--rank-dir", "LOG{rank}")
 WHERE = "import os, sys, helper\nprint(os.path.basename(os.getcwd()), helper.NAME); print('err', file=sys.stderr)\n"
 
 
-@pytest.mark.parametrize("target", [("train.py",), ("python", "-u", "train.py"), ("-m", "train"), ("./start.sh",)])
+@pytest.mark.parametrize(
+    "target", [("train.py",), ("env", "A=1", "python", "-W", "ignore", "train.py"), ("-m", "train"), ("./start.sh",)]
+)
 def test_each_rank_runs_in_its_folder_and_a_relative_target_is_still_found(target):
     write("train.py", WHERE)
     write("helper.py", "NAME = 'here'")
@@ -57,6 +59,9 @@ def test_env_log_masks_secrets():
         "HF_TOKEN": "hush",
         "aws_secret_access_key": "hush",
         "WANDB_API_KEY": "hush",
+        "ACCESSKEY": "hush",
+        "ftp_proxy": "me:hush@proxy",
+        "DB": "pg://u:a@hush/@h",
         "https_proxy": "http://me:hush@proxy:80",
     }
     output(run(*FOLDERS, "true", env={**env, "TOKENIZERS_PARALLELISM": "false"}))
@@ -88,6 +93,7 @@ def test_a_folder_in_use_is_refused(jobs):
     launcher = jobs.start(*FOLDERS, RANK, "ready", "forever")
     wait_for_files("LOG*/ready.*", 2)
     assert "still running" in refusal(run(*FOLDERS, "true"))
+    assert "still running in LOG1" in refusal(run("--rank-dir", "LOG1", "true"))
     launcher.terminate()
 
 
@@ -114,3 +120,26 @@ def test_detach_returns_once_the_ranks_are_up_and_the_job_stays_supervised(jobs,
 def test_detach_reports_a_start_that_fails():
     done = run("--detach", write("bad", "#!/no/such/shell\n", 0o755))
     assert done.returncode == 127 and "#! line" in done.stderr
+
+
+def test_a_staged_checkpoint_that_a_rank_has_advanced_stays():
+    write("last.ckpt", "0")
+    for _ in range(2):
+        done = run(*FOLDERS, "--stage", "last.ckpt", "sh", "-c", "printf 1 >> last.ckpt")
+    assert read("LOG0/last.ckpt") == "011" and "last.ckpt" in done.stderr
+
+
+def test_a_recursive_pattern_keeps_the_tree_and_skips_earlier_copies():
+    write("src/deep/model.py", "")
+    for _ in range(2):
+        output(run(*FOLDERS, "--stage", "**/*.py", "true"))
+    assert sorted(map(str, Path("LOG0").rglob("*.py"))) == [
+        "LOG0/earlier/run/src/deep/model.py",
+        "LOG0/src/deep/model.py",
+    ]
+
+
+def test_a_lowered_limit_binds_the_ranks_and_not_the_supervisor():
+    assert lines(run("--ulimit", "fsize=0", "--ulimit", "nofile=16", "--log-dir", "logs", "sh", "-c", "ulimit -n")) == [
+        "16"
+    ]

@@ -29,6 +29,7 @@ def test_term_comes_once_and_kill_follows(jobs):
     wait_for_files("ready.*", 2)
     launcher.terminate()
     assert (launcher.wait(PATIENCE_S), read("got.0"), read("got.1")) == (143, "TERM\n", "TERM\n")
+    assert "did not end within the --grace of 0.5 s" in read("err")
 
 
 def test_the_grace_after_a_failure_can_be_shorter(jobs):
@@ -116,3 +117,23 @@ def test_pdb_works_in_the_rank_that_has_stdin(terminal, options):
     terminal.expect("42000")
     terminal.type("continue\n")
     assert terminal.status() == 0
+
+
+def test_a_long_wait_after_a_failure_says_who_failed(jobs):
+    launcher = jobs.start(*TWO, "--grace", "1h", RANK, "save-on-term=done", "ready", "meet", "1:exit=7", "forever")
+    wait_for(lambda: "rank 1 failed with status 7; waiting" in read("err"))
+    write("done", "")
+    assert launcher.wait(PATIENCE_S) == 7
+
+
+def test_ctrl_c_ends_the_shells_loop_too(terminal):
+    terminal.type(f"for run in 1 2; do bindlaunch {RANK} ready forever; touch went-on; done\n")
+    wait_for_files("ready.*", 1)
+    terminal.type("\x03")
+    terminal.status()
+    assert not os.path.exists("went-on")
+
+
+def test_a_job_in_the_background_does_not_take_the_shells_keys(terminal):
+    terminal.type("bindlaunch readlink /proc/self/fd/0 & wait\n")
+    terminal.expect("/dev/null")

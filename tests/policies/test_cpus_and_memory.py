@@ -186,3 +186,8 @@ def test_map_files_give_each_rank_its_entry():
 def test_a_map_file_that_would_need_a_shell_is_refused_with_its_line(line):
     with pytest.raises(InputError, match=r"m\.sh, line 2"):
         parse_map(f"# fine\n{line}", "m.sh", MEMORY_ARRAYS)
+
+
+def test_one_card_of_unknown_place_leaves_the_others_beside_theirs():
+    machine = Machine(threads=1).nvidia(1, 0).nvidia(2, 0).nvidia(3, -1)
+    assert cpus_of(machine.plan(3)) == cpus_of(machine.plan(3, scope="node")) == ["0-1", "2-3", "4-7"]

@@ -25,6 +25,10 @@ def test_the_device_order_is_set_unless_the_user_set_one():
     assert variable(four_gpus().plan(None, {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}), "CUDA_DEVICE_ORDER") == [None]
 
 
+def test_with_unlike_gpus_the_plan_says_that_it_sets_the_order():
+    assert "CUDA_DEVICE_ORDER=PCI_BUS_ID" in Machine().nvidia(1, 0, model="T4").nvidia(2, 1).plan(2).remarks[0]
+
+
 def test_devices_counts_within_the_visible_ones_and_never_widens_them():
     plan = four_gpus().plan(2, {CUDA: "3,1,2"}, devices=(2, 0))
     assert (variable(plan, CUDA), variable(plan, "DEVICE_ID")) == (["2,3"] * 2, ["0", "1"])
@@ -147,3 +151,12 @@ def test_slingshot_has_its_own_variable_and_efa_none():
     for machine, kind, expected in ((slingshot, "slingshot", {"FI_CXI_DEVICE_NAME"}), (efa, "efa", set())):
         (rank,) = machine.plan(ib="single").ranks
         assert (rank.nics[0].kind, rank.env.keys() - machine.plan().ranks[0].env.keys()) == (kind, expected)
+
+
+def test_ranks_spread_over_cards_before_they_share_one_through_its_virtual_functions():
+    machine = Machine(sockets=1).nic("mlx5_0", 1, 0).nic("mlx5_2", 2, 0)
+    function = machine.folder_of("0000:01:00.0")[:-1] + "2"
+    machine.links["sys/class/infiniband/mlx5_1"] = f"/{function}/infiniband/mlx5_1"
+    machine.links[f"{function}/infiniband/mlx5_1/device"] = "../.."
+    machine.having({f"{function}/numa_node": 0, f"{function}/infiniband/mlx5_1/ports/1/state": "4: ACTIVE"})
+    assert adapters(machine, 3) == ["mlx5_0:1", "mlx5_2:1", "mlx5_1:1"]

@@ -106,3 +106,39 @@ def test_with_a_task_a_node_rank_0_is_always_on_the_master(step, env, options, m
 def test_an_unknown_master_is_an_error_and_never_localhost(step):
     with pytest.raises(InputError, match="--master-addr"):
         step(Machine(), 0, {"SLURM_STEP_NODELIST": "", "MASTER_ADDR": "127.0.0.1"}, as_task=False, tasks=1)
+
+
+@pytest.mark.parametrize(("visible", "expected"), [(["0,1,2,3"] * 4, "0123"), (["0,1", "0,1", "2,3", "2,3"], "0101")])
+def test_tasks_that_slurm_shows_the_closest_gpus_take_them_in_turn(step, visible, expected):
+    envs = [{"SLURMD_TRES_BIND": "gpu:closest", "CUDA_VISIBLE_DEVICES": value} for value in visible]
+    ranks = [step(four_gpus(), rank, env).plan.ranks[0] for rank, env in enumerate(envs)]
+    assert "".join(rank.env["DEVICE_ID"] for rank in ranks) == expected
+    assert len({rank.devices[0].location for rank in ranks}) == 4
+
+
+def test_masks_are_kept_only_if_no_two_share_a_core(step):
+    masks = {"0-1,8": "0x103", "2,9-10": "0x604", "3-4,11": "0x818"}
+    env = {"SLURM_CPU_BIND_LIST": ",".join(masks.values()), "SLURM_GPUS_PER_TASK": "1"}
+    held = [step(Machine().granted(own), rank, env, tasks=3).plan.ranks[0].cpus for rank, own in enumerate(masks)]
+    cores = [{cpu % 8 for cpu in cpus} for cpus in held]
+    assert sum(map(len, cores)) == len(set().union(*cores)) == 5
+
+
+def test_a_task_says_what_is_wrong_with_its_own_devices(step):
+    env = {"SLURM_GPUS_PER_TASK": "1", "ROCR_VISIBLE_DEVICES": "1", "CUDA_VISIBLE_DEVICES": "1"}
+    (warning,) = step(Machine().kfd(1, 0).kfd(2, 1), 1, env, tasks=2).warnings
+    assert warning.startswith("rank 3: ") and "unset one" in warning
+
+
+def test_a_master_that_is_not_rank_0s_node_is_refused(step):
+    with pytest.raises(InputError, match="host of rank 0"):
+        step(Machine(), 0, master_addr="gpu08")
+
+
+def test_a_size_that_no_variable_gives_is_not_invented(step):
+    pals = {"SLURM_PROCID": "", "PALS_RANKID": "5", "PALS_LOCAL_RANKID": "1", "PALS_LOCAL_SIZE": "4"}
+    env = step(Machine(), 1, pals).plan.ranks[0].env
+    assert (env["RANK"], env.get("WORLD_SIZE"), env.get("MASTER_ADDR")) == ("5", None, None)
+    assert step(Machine(), 1, pals, nnodes=3).plan.ranks[0].env["WORLD_SIZE"] == "12"
+    with pytest.raises(InputError, match="--nnodes"):
+        step(Machine(), 0, {**pals, "PALS_LOCAL_RANKID": "0", "PALS_LOCAL_SIZE": "1"}, as_task=False)

@@ -33,6 +33,7 @@ def _the_files_that_the_pages_speak_of():
     os.symlink(EXAMPLES, "examples")
     write("train.py", "print('loss 0.5')")
     write("src/model.py", "")
+    write("bin/marian", "", 0o755)
     write("grid.yaml", "hyperparameters: {a: [1, 2], b: [3, 4]}")
     saved(table(("10.0.0.1", (0, 1))))
     for node in (1, 2):
@@ -59,7 +60,7 @@ def test_commands(page, cluster):
     for command, shown in re.findall(
         r"^\$ (.*)\n((?:(?!\$ |# ).+\n)*)", "\n".join(blocks(page, "console")), re.MULTILINE
     ):
-        done = call(*inside, command, env=cluster)
+        done = call(*inside, command, env={**cluster, "PATH": f"{cluster['PATH']}:bin"})
         printed = (output(done) + done.stderr).splitlines()
         for line in shown.splitlines():
             pattern = ".*".join(map(re.escape, line.split("...")))

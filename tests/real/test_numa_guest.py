@@ -216,7 +216,8 @@ PINNED = (
 
 @scenarios(
     (
-        f"{IN_SLURM}; {PINNED}; status=$?; salloc -Q -n2 -c2 srun bindlaunch exec true; "
+        f"{IN_SLURM}; {PINNED}; status=$?; "
+        "sbatch -Q --wait -n2 -c2 -o /tmp/job --wrap 'srun bindlaunch exec true'; cat /tmp/job >&2; "
         f"{SLURM_UP} stop /tmp/slurm; exit $status",
     )
 )

@@ -143,9 +143,15 @@ def test_ranks_checkpoint_on_the_preemption_signal_and_the_requeued_job_resumes(
     output(call("scancel", "--signal=USR1", job))
     wait_for(lambda: read("job.out").count("checkpoint at") == 2)
     output(call("scontrol", "requeue", job))
-    wait_for(lambda: call("squeue", "--noheader", "--format=%T", f"--jobs={job}").stdout == "PENDING\n")
-    output(call("scontrol", "update", f"job={job}", "StartTime=now"))
-    wait_for(lambda: read("job.out").count("resumed at") == 2, 2 * PATIENCE_S)
+
+    def has_resumed():
+        # Slurm would wait two minutes, and holds a job that comes back within the second in which it was ended.
+        if call("squeue", "--noheader", "--format=%T", f"--jobs={job}").stdout == "PENDING\n":
+            call("scontrol", "release", job)
+            call("scontrol", "update", f"job={job}", "StartTime=now")
+        return read("job.out").count("resumed at") == 2
+
+    wait_for(has_resumed, 4 * PATIENCE_S)
     saved = re.findall(r"rank (\d): checkpoint at step (\d+)", read("job.out"))
     assert len(saved) == 2 and set(re.findall(r"resumed at step (\d+)", read("job.out"))) == {dict(saved)["0"]}
 
@@ -239,3 +245,40 @@ def test_a_sweep_is_an_array_over_a_frozen_list_and_submitting_again_covers_what
     assert sorted(read("ran").splitlines()) == ["$b", "a", "c d", "c d", "e"]
     assert output(run("submit", "my grid.yaml")) == ""
     assert output(run("sweep", "my grid.yaml", "--results")).count("succeeded") == 4
+
+
+def states():
+    return [
+        trial["state"]
+        for trial in json.loads(output(run("sweep", "g.yaml", "--results", "--format", "json")))["trials"]
+    ]
+
+
+@pytest.mark.parametrize(("handler", "how"), [("-", []), ("'exit 0'", []), ("'exit 0'", ["--signal=USR1"])])
+def test_trials_that_slurm_ends_are_interrupted_however_they_exit(handler, how):
+    write("trial.sh", f"trap {handler} TERM USR1; touch up.$2; sleep 1000 & wait")
+    write("g.yaml", "command: sh trial.sh\nhyperparameters: {x: [1, 2, 3, 4, 5, 6]}")
+    job = output(run("submit", "--signal", "USR1@1m", "--time", "1h", "g.yaml")).strip()
+    wait_for_files("up.*", 6)
+    assert output(run("submit", "g.yaml")) == ""
+    output(call("scancel", *how, job))
+    ended(job)
+    assert states() == ["interrupted"] * 6
+
+
+def test_max_failures_holds_across_an_array():
+    write("g.yaml", "command: 'false'\nhyperparameters: {x: [1, 2, 3]}")
+    ended(output(run("submit", "--max-failures", 1, "--max-running", 1, "g.yaml")).strip())
+    assert sorted(states()) == ["failed", "pending", "pending"]
+
+
+@needs.module("mpi4py")
+def test_submit_gives_mpi_a_task_for_each_rank_and_makes_the_logs_folder():
+    options = ("--mpi", "pmi2", "--nodes", 2, "--gpus", 2, "--nproc-per-node", 2, "--sbatch=--output=new/log")
+    assert ended(output(run("submit", *options, write("reduce.py", ALL_REDUCE), env=mpich())).strip())[0] == "COMPLETED"
+    assert read("new/log").count("of 4 sum 10") == 4
+
+
+def test_submit_gets_a_core_for_each_rank_beside_its_gpus():
+    job = output(run("submit", "--gpus", 4, "--nproc-per-node", 4, "printenv", "SLURM_JOB_CPUS_PER_NODE")).strip()
+    assert ended(job)[0] == "COMPLETED" and logs().splitlines().count("4") == 4, logs()

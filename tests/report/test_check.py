@@ -92,4 +92,19 @@ def test_processes_that_vanish_are_no_crash(jobs):
 @needs.namespaces
 def test_a_process_that_we_may_not_read_is_shown_as_far_as_it_can_be():
     done = call("unshare", "--user", *BINDLAUNCH, "check", "--vendor", "none", os.getpid())
-    assert "cannot be read" in done.stdout and not done.stderr
+    assert "cannot be read" in done.stdout and (done.returncode, done.stderr) == (1, "")
+
+
+def test_processes_that_bound_themselves_are_found_through_their_parent(jobs):
+    code = """
+        import bindlaunch, os, signal
+        for child in (0, 1):
+            if not os.fork():
+                bindlaunch.bind(0, 2), open(f"ready.{child}", "w"), signal.pause()
+        signal.pause()
+    """
+    parent = jobs.popen(sys.executable, write("spawn.py", code))
+    wait_for_files("ready.*", 2)
+    done = run("check", "--format", "json", "--vendor", "none", parent.pid)
+    os.killpg(parent.pid, 9)
+    assert kinds(json.loads(done.stdout)) == ["shared-cores"]

@@ -149,3 +149,10 @@ def test_tools_run_in_the_c_locale_and_cannot_hang_us(monkeypatch):
         run_tool(["no-such-smi"], 30)
     with pytest.raises(ToolError, match=r"failed \(dcmi error\)"):
         run_tool(["sh", "-c", "echo dcmi error; exit 3"], 30)
+
+
+def test_what_mig_hides_is_said():
+    machine = four_gpus().having(nvml((0x10, 0, MIG(1), MIG(2)), (0x20, 1), (0x30, 2), (0x40, 3)))
+    machine.having({"proc/driver/nvidia/capabilities/gpu0/mig/gi1/access": ""})
+    for topology in (machine.probe(), machine.probe(CUDA_VISIBLE_DEVICES=f"{MIG(1)},{MIG(2)}")):
+        assert "--isolate-devices" in topology.notes[0]

@@ -75,9 +75,9 @@ def test_a_capture_of_this_machine_gives_its_plan():
 
 def test_a_capture_tells_nobody_whose_machine_it_is():
     secrets = {"proc/self/cgroup": "0::/alices_job", "sys/fs/cgroup/alices_job/cpu.max": "100000 100000"}
-    machine = atlas().nvidia(0x70, 0).kfd(0x71, 0).nic("mlx5_0", 0x72, 0).having(secrets)
+    machine = atlas().nvidia(0x70, 0).kfd(0x71, 0).nic("rocex0c42a10300654321", 0x72, 0).having(secrets)
     content = gzip.decompress(capture(machine.source())).decode(errors="replace")
-    for secret in ("alices", gpu_uuid(0), "0c42:a103", "987654321", str(0xAB71000000001234), "92.00.36"):
+    for secret in ("alices", gpu_uuid(0), "0c42", "987654321", str(0xAB71000000001234), "92.00.36"):
         assert secret not in content
 
 

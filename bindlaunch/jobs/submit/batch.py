@@ -12,13 +12,15 @@ from typing import NamedTuple
 from bindlaunch import userfile
 from bindlaunch.errors import InputError, counted
 from bindlaunch.jobs.jobfile import split_command
-from bindlaunch.jobs.submit.resources import device_count, directives
+from bindlaunch.jobs.options import TRIAL_OPTIONS
+from bindlaunch.jobs.submit.queue import queued_trials
+from bindlaunch.jobs.submit.resources import device_count, directives, ranks_of
 from bindlaunch.jobs.submit.script import Body, script_text
 from bindlaunch.jobs.sweep.arguments import NO_DEVICE, at_home
 from bindlaunch.jobs.sweep.description import Sweep
 from bindlaunch.jobs.sweep.manifest import save_manifest
-from bindlaunch.jobs.sweep.runner import due_trials
-from bindlaunch.jobs.sweep.store import RUNNING, TrialFolder
+from bindlaunch.jobs.sweep.placing import no_command, trial_words
+from bindlaunch.jobs.sweep.runner import due_trials, lock_sweep
 from bindlaunch.messages import say
 from bindlaunch.prepare.options import Given, as_words, parse
 from bindlaunch.prepare.request import Options, placement_from, supervision_from
@@ -37,36 +39,35 @@ class Batch(NamedTuple):
 def launch_batch(slurm: Options, given: Given, target: Sequence[str], folder: str | None, save: bool) -> Batch:
     launch = parse(given)
     _check(slurm, launch, target)
-    asked = directives(slurm, launch, packs_trials=False)
-    words = ["run", *as_words({name: typed for name, typed in given.items() if name != "nnodes"}), "--", *target]
+    asked = directives(slurm, launch)
+    counted_by_slurm = ("nnodes", "nproc_per_node") if "mpi" in slurm else ("nnodes",)
+    options = as_words({name: typed for name, typed in given.items() if name not in counted_by_slurm})
+    words = ["exec" if "mpi" in slurm else "run", *options, "--", *target]
     return _batch(asked, slurm, os.path.basename(target[0]), folder or JOBS_FOLDER, lambda _: words, save)
 
 
 def sweep_batch(slurm: Options, sweep: Sweep, name: str, save: bool) -> Batch | None:
     """Return nothing if no trial is left to do."""
-    options = sweep.options
-    due = [
-        trial
-        for trial in due_trials(sweep)
-        if TrialFolder(options["dir"], trial.id).observed_status()["state"] != RUNNING
-    ]
+    if slurm.get("nodes", 1) > 1 or "mpi" in slurm:
+        return _spanning_batch(slurm, sweep, save)
+    options, due = sweep.options, due_trials(sweep)
     _check(slurm, options, [at_home(word) for word in sweep.command])
-    if slurm.get("nodes", 1) > 1:
-        raise InputError("each trial runs on one node, and the array spreads over the cluster; leave --nodes out")
-    asked = directives(slurm, options, packs_trials=bool(sweep.axes))
+    submissions = os.path.join(options["dir"], "submissions")
+    if save and due:
+        lock_sweep(options["dir"], beside_others=True).release()
+    busy = queued_trials(submissions)
+    if waiting := sum(trial.id in busy for trial in due):
+        say(f"leaving out {counted(waiting, 'trial')} that Slurm has queued or running already")
+    due = [trial for trial in due if trial.id not in busy]
+    devices = device_count(slurm, options)
+    width = ranks_of(options, devices, packs_trials=True) * options.get("devices_per_rank", 1)
+    room = max(1, devices // width) * options.get("trials_per_device", 1) if devices else options.get("parallel", 1)
+    room = min(room, options.get("parallel", room))
+    size = max(slurm.get("trials_per_job", room), -(-len(due) // slurm.get("max_array_size", USUAL_MAX_ARRAY_SIZE)))
+    asked = directives(slurm, options, min(room, size) if sweep.axes else None)
     if not due:
         return None
-    devices = device_count(slurm, options)
-    per_trial = options.get("nproc_per_node", 1) if sweep.axes else devices
-    if devices and NO_DEVICE in sweep.by_device and "devices_per_rank" not in options:
-        # Accelerators were asked for, so a node that shows none must not fall back to its CPUs.
-        each = 1 if sweep.axes or "nproc_per_node" in options else devices
-        sweep = sweep._replace(given={**sweep.given, "devices_per_rank": str(each)})
-    side_by_side = (
-        devices // (per_trial * options.get("devices_per_rank", 1)) if devices and isinstance(per_trial, int) else 1
-    )
-    size = slurm.get("trials_per_job", max(1, side_by_side) * options.get("trials_per_device", 1))
-    size = max(size, -(-len(due) // slurm.get("max_array_size", USUAL_MAX_ARRAY_SIZE)))
+    sweep = sweep._replace(given={**sweep.given, **_implied_options(slurm, sweep, devices)})
     parts = [due[start : start + size] for start in range(0, len(due), size)]
     asked["array"] = f"0-{len(parts) - 1}" + (f"%{slurm['max_running']}" if "max_running" in slurm else "")
 
@@ -77,7 +78,32 @@ def sweep_batch(slurm: Options, sweep: Sweep, name: str, save: bool) -> Batch | 
         return ["sweep", f"--manifest={manifest}", "--part"]
 
     say(f"{counted(len(due), 'trial')} to do, in an array of {len(parts)}")
-    return _batch(asked, slurm, name, os.path.join(options["dir"], "submissions"), words, save)
+    return _batch(asked, slurm, name, submissions, words, save)
+
+
+def _implied_options(slurm: Options, sweep: Sweep, devices: int) -> Given:
+    implied, options = {}, sweep.options
+    if devices and NO_DEVICE in sweep.by_device and "devices_per_rank" not in options:
+        # Accelerators were asked for, so a node that shows none must not fall back to its CPUs.
+        implied["devices_per_rank"] = str(1 if sweep.axes or "nproc_per_node" in options else devices)
+    if "signal" in slurm:  # the end is near: trials may save, count as interrupted, and are followed by no others
+        name, _, lead_s = slurm["signal"].partition("@")
+        implied.update(signals_to_handle=name, grace=str(options.get("grace", lead_s)))
+    return implied
+
+
+def _spanning_batch(slurm: Options, sweep: Sweep, save: bool) -> Batch:
+    """A job file that is one run may span nodes, as an ordinary launch."""
+    if sweep.axes or sweep.by_device:
+        raise InputError(
+            "a file with axes or device parameters runs each trial on one node; leave --nodes and --mpi out"
+        )
+    if not sweep.command:
+        raise no_command()
+    (trial,) = sweep.trials()
+    target = [at_home(word) for word in trial_words(sweep, sweep.options, sweep.command, trial, None, 1)]
+    launch = {name: typed for name, typed in sweep.given.items() if name in TRIAL_OPTIONS}
+    return launch_batch(slurm, launch, target, None, save)
 
 
 def _check(slurm: Options, launch: Options, target: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ RESERVED = {
     "nodes": "--nodes", "gres": "--gres", "gpus": "--gpus", "gpus-per-node": "--gpus", "gpus-per-task": "--gpus",
     "gpus-per-socket": "--gpus", "cpus-per-task": "--cores", "ntasks": "--nproc-per-node",
     "ntasks-per-node": "--nproc-per-node", "tasks-per-node": "--nproc-per-node", "ntasks-per-gpu": "--nproc-per-node",
+    "threads-per-core": "--cores", "cpus-per-gpu": "--cores", "tres-per-task": "--gpus", "signal": "--signal",
     "mem": "--memory", "time": "--time", "array": "a job file", "wrap": "TARGET", "wait": "--wait", "chdir": "cd",
 }  # fmt: skip
 DECIDED_BY_SLURM = ("node_rank", "master_addr", "standalone", "rdzv_endpoint", "cpu_list", "server_id", "detach")
@@ -30,30 +31,29 @@ def device_count(slurm: Options, launch: Options) -> int:
     return int(ranks * launch["devices_per_rank"])
 
 
-def directives(slurm: Options, launch: Options, packs_trials: bool) -> dict[str, str | None]:
-    """Return sbatch's options by name, for one task on each node, which is the launcher."""
+def directives(slurm: Options, launch: Options, trials_at_once: int | None = None) -> dict[str, str | None]:
+    """Return sbatch's options by name. Each node has one task, the launcher, unless MPI needs one for each rank."""
     for name in launch.keys() & set(DECIDED_BY_SLURM):
         raise InputError(
             f"--{name.replace('_', '-')} has no place in a batch job, where Slurm decides it; leave it out"
         )
     devices = device_count(slurm, launch)
-    ranks = _ranks(launch, devices, packs_trials)
-    asked: dict[str, str | None] = {"nodes": str(_nodes(slurm, launch)), "ntasks-per-node": "1"}
+    ranks = ranks_of(launch, devices, trials_at_once is not None) * (trials_at_once or 1)
+    tasks = ranks if "mpi" in slurm else 1
+    asked: dict[str, str | None] = {"nodes": str(_nodes(slurm, launch)), "ntasks-per-node": str(tasks)}
     resources = [slurm[name] for name in ("gpus", "gres") if name in slurm]
     if devices and not device_count(slurm, {}):
         resources.append(f"gpu:{devices}")
     if resources:
         asked["gres"] = ",".join(resources)
     needed = ranks * launch.get("cores_per_rank", 1)
-    cores = slurm.get("cores", needed if "cores_per_rank" in launch else None)
+    cores = slurm.get("cores", needed if needed > 1 else None)
     if cores and cores < needed and launch.get("cpu") not in ("node", "socket", "l3", "off"):
         raise InputError(
             f"--cores {cores} is too few for {counted(ranks, 'rank')} that need {needed}; ask for that many"
         )
     if cores:  # Slurm counts hardware threads unless told otherwise
-        asked.update({"cpus-per-task": str(cores), "threads-per-core": "1"})
-    elif ranks > 1:  # a floor, which leaves the site's default for GPU jobs alone
-        asked["mincpus"] = str(ranks)
+        asked.update({"cpus-per-task": str(max(1, cores // tasks)), "threads-per-core": "1"})
     asked.update({theirs: slurm[ours] for ours, theirs in PASSED_ON.items() if ours in slurm})
     if "requeue" in slurm:
         asked.update({"requeue": None, "open-mode": "append"})
@@ -75,7 +75,7 @@ def _nodes(slurm: Options, launch: Options) -> int:
     return nodes
 
 
-def _ranks(launch: Options, devices: int, packs_trials: bool) -> int:
+def ranks_of(launch: Options, devices: int, packs_trials: bool) -> int:
     """Return how many ranks each node will have, as far as is known here, and check them against its devices."""
     wanted, each = launch.get("nproc_per_node"), launch.get("devices_per_rank", 1)
     if "devices" in launch and sorted(launch["devices"]) != list(range(devices)):

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
 
 from bindlaunch import userfile
 from bindlaunch.errors import LaunchError
 from bindlaunch.jobs.submit.batch import Batch
+from bindlaunch.jobs.submit.queue import JOB_ID_FILE, early_end
 from bindlaunch.jobs.submit.script import option_words
 from bindlaunch.launch.programs import find_program
 from bindlaunch.messages import say
 
 # These would add to what the script asks for. The others can only replace a directive, and our options outrank them.
 SHAPING_VARIABLES = ("SBATCH_ARRAY_INX", "SBATCH_GRES", "SBATCH_GPUS", "SBATCH_WAIT")
-ENDED_EARLY = ("CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "DEADLINE", "BOOT_FAIL", "OUT_OF_MEMORY")
 
 
 def submit(batch: Batch, wait: bool) -> int:
@@ -24,6 +23,11 @@ def submit(batch: Batch, wait: bool) -> int:
     userfile.replace(path, batch.text)
     if not find_program("sbatch"):
         raise LaunchError(f"sbatch is not on PATH; the script is saved as {path}, to be submitted from a login node")
+    for log in filter(None, map(batch.directives.get, ("output", "error"))):
+        # Slurm does not create a log's folder, and fails the job without a word.
+        if "%" not in (folder := os.path.dirname(log)):
+            with userfile.os_errors(f"cannot create {folder}"):
+                os.makedirs(folder or ".", exist_ok=True)
     env = {name: value for name, value in os.environ.items() if not name.startswith(SHAPING_VARIABLES)}
     command = ["sbatch", "--parsable", *(["--wait"] if wait else []), *option_words(batch.directives), path]
     if wait and find_program("stdbuf"):  # sbatch would keep the id in its buffer until the job ends
@@ -37,31 +41,16 @@ def submit(batch: Batch, wait: bool) -> int:
         ).partition(";")
         if not job:
             raise LaunchError(f"sbatch did not accept {path}; correct what it says above")
-        userfile.replace(os.path.join(batch.folder, "job-id"), job + "\n")
+        userfile.replace(os.path.join(batch.folder, JOB_ID_FILE), job + "\n")
         print(job, flush=True)
-        say(f"submitted job {job}; its script and logs are in {batch.folder}")
+        say(f"submitted job {job}; its folder is {batch.folder}")
         try:
             status = sbatch.wait()
         except KeyboardInterrupt:
             sbatch.terminate()
             say(f"job {job} goes on; `scancel {job}` ends it")
             raise
-    return status or (wait and _ended_early(job, cluster))
-
-
-def _ended_early(job: str, cluster: str) -> bool:
-    """sbatch --wait returns 0 for a job that was cancelled before it began."""
-    command = [
-        "squeue",
-        "--noheader",
-        "--states=all",
-        "--format=%T",
-        f"--jobs={job}",
-        *([f"--clusters={cluster}"] if cluster else []),
-    ]
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        for state in subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.split():
-            if state in ENDED_EARLY:
-                say(f"job {job} ended as {state}")
-                return True
-    return False
+    if wait and not status and (state := early_end(job, cluster)):
+        say(f"job {job} ended as {state}")
+        return 1
+    return status

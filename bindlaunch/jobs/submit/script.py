@@ -30,12 +30,19 @@ def script_text(directives: Mapping[str, str | None], slurm: Options, body: Body
     lines += [
         f"#SBATCH --{name}{'' if value is None else '=' + _for_sbatch(value)}" for name, value in directives.items()
     ]
-    lines += ["set -e", f"cd {shlex.quote(body.folder)}", *(f"module load {shlex.quote(name)}" for name in modules)]
+    lines += [
+        "set -e",
+        "unset MASTER_ADDR MASTER_PORT",
+        f"cd {shlex.quote(body.folder)}",
+        *(f"module load {shlex.quote(name)}" for name in modules),
+    ]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in body.variables.items()]
-    if directives["nodes"] != "1":
+    if directives["nodes"] != "1" and "mpi" not in slurm:
         name = '"$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"'
         lines.append(f"export {FAILURE_FILE}={shlex.quote(body.job_folder + '/failure.')}{name}")
-    step = ["srun", f"--ntasks={directives['nodes']}", "--ntasks-per-node=1", "--kill-on-bad-exit", "--export=ALL"]
+    nodes, tasks = int(directives["nodes"] or 1), int(directives["ntasks-per-node"] or 1)
+    step = ["srun", f"--ntasks={nodes * tasks}", f"--ntasks-per-node={tasks}", "--kill-on-bad-exit", "--export=ALL"]
+    step += ["--cpu-bind=none", *([f"--mpi={slurm['mpi']}"] if "mpi" in slurm else [])]
     # Some releases of srun do not inherit the job's count.
     step += option_words({name: directives[name] for name in directives.keys() & {"cpus-per-task"}})
     if "container_image" in slurm:

@@ -11,6 +11,8 @@ from bindlaunch.messages import say
 from bindlaunch.prepare.options import Given
 from bindlaunch.userfile import read_text
 
+DEVICE_OPTIONS = {"gpus", "gres"}  # either replaces both
+
 
 def site_defaults(env: Mapping[str, str]) -> Given:
     home = env.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
@@ -28,6 +30,8 @@ def layered(*layers: Given) -> Given:
     """Later layers win, except that options which may be repeated add up."""
     given: dict[str, str | bool | tuple[str, ...]] = {}
     for layer in layers:
+        if layer.keys() & DEVICE_OPTIONS:
+            given = {name: typed for name, typed in given.items() if name not in DEVICE_OPTIONS}
         for name, typed in layer.items():
             earlier = given.get(name)
             given[name] = (*earlier, *typed) if isinstance(earlier, tuple) and isinstance(typed, tuple) else typed

@@ -16,6 +16,7 @@ from bindlaunch.prepare.options import Given, parse
 from bindlaunch.prepare.request import Options
 
 ID_DIGITS = 16
+USUAL_SPELLING = {"style": "space", "booleans": "flag"}
 
 
 class Trial(NamedTuple):
@@ -36,9 +37,9 @@ class Sweep(NamedTuple):
         return parse(self.given, {**SWEEP_OPTIONS, **TRIAL_OPTIONS})
 
 
-def trial_id(command: Sequence[str], parameters: Parameters, by_device: Mapping[str, Parameters]) -> str:
-    """Name a trial by what it runs, not by where it stands in the grid, so that the grid can be edited."""
-    content = [command, {name: value for name, value in parameters.items() if value is not None}, by_device]
+def trial_id(command: Sequence[str], parameters: Parameters, spelling: Mapping[str, str]) -> str:
+    """Name a trial by what it runs, not by its place in the grid or its device, so that the file can be edited."""
+    content = [command, {name: value for name, value in parameters.items() if value is not None}, spelling]
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:ID_DIGITS]
 
 
@@ -49,6 +50,7 @@ def describe(file: JobFile, given: Given, target: Sequence[str]) -> Sweep:
     if not target:
         given["expand"] = True
     options = parse(given, {**SWEEP_OPTIONS, **TRIAL_OPTIONS})
+    spelling = {name: options[name] for name, usual in USUAL_SPELLING.items() if options.get(name, usual) != usual}
     is_random = options.get("search_type") == "random"
     if is_random != ("trials" in options):
         raise InputError(
@@ -63,7 +65,7 @@ def describe(file: JobFile, given: Given, target: Sequence[str]) -> Sweep:
     def trials() -> Iterator[Trial]:
         for point in points():
             parameters = {**point, **file.defaults}
-            yield Trial(trial_id(command, parameters, file.by_device), parameters)
+            yield Trial(trial_id(command, parameters, spelling), parameters)
 
     count = options["trials"] if is_random else grid_size(file.axes)
     return Sweep(command, file.by_device, given, tuple(file.axes), count, trials)

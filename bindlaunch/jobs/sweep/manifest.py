@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from bindlaunch.errors import InputError
@@ -27,3 +28,13 @@ def load_part(path: str, index: int) -> Sweep:
     by_device = {model: store.restored(case) for model, case in manifest["device_parameters"].items()}
     given = {name: tuple(typed) if isinstance(typed, list) else typed for name, typed in manifest["options"].items()}
     return Sweep(tuple(manifest["command"]), by_device, given, tuple(manifest["axes"]), len(trials), lambda: trials)
+
+
+def failures_so_far(path: str) -> int:
+    """Count the trials that have failed in any part, which --max-failures needs."""
+    manifest = store.load(path, "options", "parts")
+    if "max_failures" not in manifest["options"]:
+        return 0
+    folder, submitted = manifest["options"]["dir"], os.path.getmtime(path)
+    statuses = (store.TrialFolder(folder, trial["id"]).status() for part in manifest["parts"] for trial in part)
+    return sum(status["state"] == store.FAILED and status["attempts"][-1]["ended"] > submitted for status in statuses)

@@ -41,8 +41,13 @@ class Placer:
             notes.warn(
                 f"no accelerator can be used, so the trials run on CPUs, with the device parameters of `{NO_DEVICE}`"
             )
-        elif sweep.by_device.keys() - {NO_DEVICE, OTHER_DEVICES} and not devices[0].model:
-            notes.warn(f"the devices' model is unknown, so the trials get the device parameters of `{OTHER_DEVICES}`")
+        elif sweep.by_device.keys() - {NO_DEVICE, OTHER_DEVICES}:
+            model = devices[0].model
+            if not model or not (device_case(sweep.by_device, model, True) or OTHER_DEVICES in sweep.by_device):
+                notes.warn(
+                    f"no case of device_parameters fits the model ({model or 'unknown'}); "
+                    f"using `{OTHER_DEVICES}`, if any"
+                )
         ranks = tuple(rank for slot in self.slots for rank in slot)
         whole = Plan(ranks, len(ranks), binder=placement.binder, warnings=(*self._topology.notes, *notes.warnings))
         self.whole = feasible(whole, placement.mem is not None) if to_launch else whole

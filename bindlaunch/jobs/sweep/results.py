@@ -43,7 +43,7 @@ def results(trials: Iterable[Trial], options: Options, style: str) -> str:
     order = _order(columns, options.get("sort"), len(found))
     if style == "json":
         return json.dumps({"format": FORMAT, "trials": [_finite(found[row]) for row in order]}) + "\n"
-    rows = [list(columns), *([_cell(values[row]) for values in columns.values()] for row in order)]
+    rows = [list(map(_cell, columns)), *([_cell(values[row]) for values in columns.values()] for row in order)]
     if style == "table":
         return table(rows)
     text = io.StringIO()
@@ -114,7 +114,8 @@ def _order(columns: Mapping[str, Sequence[Any]], sort: str | None, rows: int) ->
 def _cell(value: object) -> str:
     if isinstance(value, bool):
         return str(value).lower()
-    return "" if value is None else " ".join(value) if isinstance(value, tuple) else str(value)
+    text = "" if value is None else " ".join(value) if isinstance(value, tuple) else str(value)
+    return text.encode("utf-8", "backslashreplace").decode()  # JSON can hold halves of characters
 
 
 def _no_formula(cell: str) -> str:

@@ -17,7 +17,6 @@ from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.sweep.placing import Placer, no_command
 from bindlaunch.jobs.sweep.store import Lock, TrialFolder
 from bindlaunch.launch.launcher import Launcher
-from bindlaunch.launch.start import apply_limits
 from bindlaunch.messages import say
 from bindlaunch.policies.slots import Slot
 from bindlaunch.prepare.request import supervision_from
@@ -48,15 +47,22 @@ def due_trials(sweep: Sweep) -> list[Trial]:
     ]
 
 
-def run_sweep(sweep: Sweep, beside_others: bool = False) -> int:
+def lock_sweep(folder: str, beside_others: bool) -> Lock:
+    """The elements of job arrays may work in one folder together; a sweep that is run by hand has it alone."""
+    lock = Lock(os.path.join(folder, "lock"))
+    if not lock.take(beside_others, LOCK_PATIENCE_S):
+        raise LaunchError(f"another sweep is running in {folder}; wait for it, or choose another --dir")
+    return lock
+
+
+def run_sweep(sweep: Sweep, beside_others: bool = False, earlier_failures: int = 0) -> int:
     """Run what is due. Return 0 if every trial has then succeeded."""
     options, due = sweep.options, due_trials(sweep)
     placer = Placer(sweep._replace(count=len(due)), to_launch=True)
-    if not Lock(os.path.join(options["dir"], "lock")).take(beside_others, LOCK_PATIENCE_S):
-        raise LaunchError(f"another sweep is running in {options['dir']}; wait for it, or choose another --dir")
+    lock_sweep(options["dir"], beside_others)
     for warning in placer.whole.warnings if due else ():
         say(warning)
-    runner = _Runner(sweep, placer)
+    runner = _Runner(sweep, placer, earlier_failures)
     if due:
         say(f"running {counted(len(due), 'trial')}, {len(placer.slots)} at a time, in {options['dir']}")
         with Progress(len(due), "trials") as progress:
@@ -70,14 +76,13 @@ def run_sweep(sweep: Sweep, beside_others: bool = False) -> int:
 
 
 class _Runner:
-    def __init__(self, sweep: Sweep, placer: Placer) -> None:
+    def __init__(self, sweep: Sweep, placer: Placer, failures: int) -> None:
         self._sweep, self._options, self._placer = sweep, sweep.options, placer
         supervision = supervision_from(self._options, os.environ)
         self._supervision = supervision._replace(label=supervision.label or len(placer.slots[0]) > 1)
         self._running: dict[int, _Running] = {}
         self._free = placer.slots[::-1]
-        self._failures = 0
-        apply_limits(supervision)
+        self._failures = failures
         self.launcher = Launcher(supervision)
 
     def run(self, due: Iterator[Trial], progress: Progress) -> None:

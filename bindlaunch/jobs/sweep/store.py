@@ -118,8 +118,7 @@ class TrialFolder:
         save(self.file("status.json"), status)
         return self.file(log)
 
-    def end(self, status: Document, exit_status: int, was_stopped: bool) -> None:
-        interrupted = was_stopped and exit_status != 0
+    def end(self, status: Document, exit_status: int, interrupted: bool) -> None:
         status["attempts"][-1].update(ended=time.time(), status=exit_status, interrupted=interrupted)
         status["state"] = INTERRUPTED if interrupted else FAILED if exit_status else SUCCEEDED
         save(self.file("status.json"), status)

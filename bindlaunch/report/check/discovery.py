@@ -40,7 +40,7 @@ def find_ranks(pids: Sequence[int]) -> list[Rank]:
 
 class _Processes:
     def __init__(self) -> None:
-        attributes = ["ppid", "name", "uids", "status", "environ"]
+        attributes = ["ppid", "name", "uids", "status", "environ", "cpu_affinity"]
         self.infos = {
             each.pid: each.info
             for each in psutil.process_iter(attributes)
@@ -56,7 +56,7 @@ class _Processes:
             raise InputError(f"there is no process {pid} on this node; has the job ended?")
         if self.infos[pid]["name"] == "srun":
             return self.ranks_among(self._tasks_of_srun(pid))
-        return self.ranks_among(self._family(pid)) or [pid]
+        return self.ranks_among(self._family(pid)) or self._self_bound_children(pid) or [pid]
 
     def ranks_among(self, pids: Sequence[int]) -> list[int]:
         """A rank has an identity that its parent lacks. One with ranks below it is itself a launcher."""
@@ -84,6 +84,12 @@ class _Processes:
             self._env(pid),
             tuple(each for each in self._family(pid) if each != os.getpid()),
         )
+
+    def _self_bound_children(self, pid: int) -> list[int]:
+        """Processes that call `bind` have nothing in their environment, and show only by masks of their own."""
+        masks = {each: self.infos[each]["cpu_affinity"] for each in (pid, *self._children.get(pid, ()))}
+        bound = [child for child, mask in masks.items() if mask != masks[pid]]
+        return bound if len(bound) > 1 else []
 
     def _env(self, pid: int) -> Mapping[str, str]:
         return self.infos[pid]["environ"] or {}

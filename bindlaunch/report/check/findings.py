@@ -127,6 +127,8 @@ def _of_threads(rank: Audited, topology: Topology) -> Iterator[tuple[str, str, s
 
 def _of_places(rank: Audited, topology: Topology) -> Iterator[tuple[str, str, str]]:
     device = rank.device
+    if rank.seen.bytes_by_node is None and not rank.seen.rank.env:
+        yield "unreadable", "its variables and memory are closed to us, so little was checked", "run check as its owner"
     # A plan spans sockets only where the grant or the rank's several devices make it.
     if device and (rank.device_distance in ("socket", "far") or (rank.device_distance == "mixed" and not rank.planned)):
         problem = "may run on another socket than" if rank.device_distance == "mixed" else "has no CPU near"

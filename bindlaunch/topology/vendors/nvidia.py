@@ -39,6 +39,10 @@ def discover(search: Search) -> Found:
     devices = _visible(search, usable, value)
     if value is not None:
         notes += cut_short(VARIABLE, value, len(devices), len(usable))
+    if sum(device.selector.startswith("MIG-") for device in devices) > 1:
+        notes.append("CUDA gives a process one MIG device at most; use --isolate-devices")
+    elif value is None and any(gpu.slices for gpu in usable):
+        notes.append(f"MIG is on, so CUDA shows one slice; list the slices in {VARIABLE}, and use --isolate-devices")
     order = search.env.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     if order != "PCI_BUS_ID" and len({gpu.model for gpu in usable}) > 1:
         notes.append(f"CUDA_DEVICE_ORDER={order} may number these unlike GPUs otherwise than the plan does; unset it")

@@ -1,0 +1,44 @@
+"""What Slurm's queue says about jobs that we have submitted."""
+
+from __future__ import annotations
+
+import glob
+import os
+import subprocess
+
+from bindlaunch.jobs.sweep import store
+from bindlaunch.userfile import read_text
+
+JOB_ID_FILE = "job-id"
+ENDED_EARLY = ("CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "DEADLINE", "BOOT_FAIL", "OUT_OF_MEMORY")
+
+
+def queued_trials(submissions: str) -> set[str]:
+    """Return the ids of the trials in array elements that are still waiting or running."""
+    paths = glob.glob(os.path.join(glob.escape(submissions), "*", JOB_ID_FILE))
+    folders = {read_text(path, "job id", 1).strip(): os.path.dirname(path) for path in paths}
+    elements: dict[str, set[str]] = {}
+    for line in _squeue("--array", f"--user={os.getuid()}", "--format=%F %K") if folders else ():
+        job, _, index = line.partition(" ")
+        elements.setdefault(job, set()).add(index.strip())
+    return {
+        trial["id"]
+        for job in elements.keys() & folders.keys()
+        for index, part in enumerate(store.load(os.path.join(folders[job], "manifest.json"), "parts")["parts"])
+        if str(index) in elements[job]
+        for trial in part
+    }
+
+
+def early_end(job: str, cluster: str) -> str | None:
+    """Return the state of a job that did not run to its end. sbatch --wait gives 0 for one that never began."""
+    states = _squeue("--states=all", "--format=%T", f"--jobs={job}", *([f"--clusters={cluster}"] if cluster else []))
+    return next((state for state in states if state in ENDED_EARLY), None)
+
+
+def _squeue(*options: str) -> list[str]:
+    try:
+        done = subprocess.run(["squeue", "--noheader", *options], capture_output=True, text=True, timeout=30)
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return done.stdout.splitlines()
