@@ -214,17 +214,10 @@ PINNED = (
 )
 
 
-@scenarios(
-    (
-        f"{IN_SLURM}; {PINNED}; status=$?; "
-        "sbatch -Q --wait -n2 -c2 -o /tmp/job --wrap 'srun bindlaunch exec true'; cat /tmp/job >&2; "
-        f"{SLURM_UP} stop /tmp/slurm; exit $status",
-    )
-)
+@scenarios((f"{IN_SLURM}; {PINNED}; status=$?; {SLURM_UP} stop /tmp/slurm; exit $status",))
 def test_tasks_that_slurm_pinned_far_from_their_devices_end_up_next_to_them(result):
     assert "before 0x00FF,0xFF00 0-7" in result.err
     assert result.ranks == ["12-15", "0-3"]
-    assert result.err.count("give srun --cpus-per-task=2") == 1  # the second step did not inherit its CPUs
 
 
 AS_NPUS = (

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,11 @@ def test_with_a_gpu_per_task_each_is_told_device_0():
     ) == ["0 0", "1 0"]
 
 
+def test_a_step_that_did_not_inherit_its_cpus_names_the_option():
+    assert ended(queued("-n1", "-c4", "--wrap", "srun --exact bindlaunch exec true")) == ("COMPLETED", "0")
+    assert "give srun --cpus-per-task=4" in read("job.out")
+
+
 @needs.module("mpi4py")
 @needs.programs("mpirun.mpich", "mpirun.openmpi")
 @pytest.mark.parametrize("launcher", ["srun --mpi=pmi2", "mpirun.openmpi"])
@@ -143,15 +149,12 @@ def test_ranks_checkpoint_on_the_preemption_signal_and_the_requeued_job_resumes(
     output(call("scancel", "--signal=USR1", job))
     wait_for(lambda: read("job.out").count("checkpoint at") == 2)
     output(call("scontrol", "requeue", job))
-
-    def has_resumed():
-        # Slurm would wait two minutes, and holds a job that comes back within the second in which it was ended.
-        if call("squeue", "--noheader", "--format=%T", f"--jobs={job}").stdout == "PENDING\n":
-            call("scontrol", "release", job)
-            call("scontrol", "update", f"job={job}", "StartTime=now")
-        return read("job.out").count("resumed at") == 2
-
-    wait_for(has_resumed, 4 * PATIENCE_S)
+    wait_for(lambda: call("squeue", "--noheader", "--format=%T", f"--jobs={job}").stdout == "PENDING\n")
+    # Slurm would wait two minutes. It revokes a job that comes back within the second in which it was ended.
+    requeued = time.time()
+    wait_for(lambda: time.time() > requeued + 2)
+    output(call("scontrol", "update", f"job={job}", "StartTime=now"))
+    wait_for(lambda: read("job.out").count("resumed at") == 2, 2 * PATIENCE_S)
     saved = re.findall(r"rank (\d): checkpoint at step (\d+)", read("job.out"))
     assert len(saved) == 2 and set(re.findall(r"resumed at step (\d+)", read("job.out"))) == {dict(saved)["0"]}
 
