@@ -8,6 +8,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
@@ -18,6 +19,7 @@ BARE_LOOP = (
     "str(n)}) for n in range(int(sys.argv[1]))]\n"
     "for pid in pids: os.waitpid(pid, 0)"
 )
+PATIENCE_S = 120
 Command = Sequence[str]
 
 
@@ -42,9 +44,17 @@ def start(command: Command, stdout: int = subprocess.DEVNULL) -> subprocess.Pope
 
 def seconds_to_run(command: Command) -> float:
     began = time.perf_counter()
-    if status := start(command).wait():
-        raise RuntimeError(f"{' '.join(command)} exited with {status}")
-    return time.perf_counter() - began
+    process = start(command)
+    watchdog = threading.Timer(PATIENCE_S, process.kill)  # wait(timeout) polls, which would blur the figures
+    watchdog.start()
+    try:
+        status = process.wait()
+    finally:
+        watchdog.cancel()
+    seconds = time.perf_counter() - began
+    if status:
+        raise RuntimeError(f"{' '.join(command)} exited with {status} after {seconds:.0f} s")
+    return seconds
 
 
 def medians(
@@ -74,7 +84,7 @@ def show(title: str, seconds: Mapping[str, float], remark: str = "") -> None:
 
 
 def wait_for_files(prefix: str, count: int) -> None:
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + PATIENCE_S
     while sum(name.startswith(prefix) for name in os.listdir()) < count:
         if time.monotonic() > deadline:
             raise RuntimeError("the ranks did not start")
