@@ -20,21 +20,26 @@ __all__ = [
 
 TYPE_CHECKING = False  # importing `typing` for it would cost more than the rest of this file
 if TYPE_CHECKING:
-    from bindlaunch.api import bind, make_plan, probe, run
+    from bindlaunch.api.binding import bind
+    from bindlaunch.api.launching import make_plan, probe, run
     from bindlaunch.errors import BindlaunchError, InputError, LaunchError, PlacementError
     from bindlaunch.policies.plan import Plan, RankPlan
     from bindlaunch.topology.model import Topology
 else:
+    _HOMES = {
+        **dict.fromkeys(("BindlaunchError", "InputError", "LaunchError", "PlacementError"), "errors"),
+        **dict.fromkeys(("Plan", "RankPlan"), "policies.plan"),
+        **dict.fromkeys(("make_plan", "probe", "run"), "api.launching"),
+        "Topology": "topology.model",
+        "bind": "api.binding",
+    }
 
     def __getattr__(name: str) -> object:
-        if name not in __all__:
+        if name not in _HOMES:
             raise AttributeError(f"module 'bindlaunch' has no attribute {name!r}")
         from importlib import import_module
 
-        homes = {"Plan": "policies.plan", "RankPlan": "policies.plan", "Topology": "topology.model"}
-        return getattr(
-            import_module(f"bindlaunch.{'errors' if name.endswith('Error') else homes.get(name, 'api')}"), name
-        )
+        return getattr(import_module(f"bindlaunch.{_HOMES[name]}"), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

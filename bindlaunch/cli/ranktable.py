@@ -14,9 +14,9 @@ from bindlaunch.context.ranktable.writer import merged, table_text
 from bindlaunch.errors import InputError, counted, excerpt
 from bindlaunch.messages import say
 from bindlaunch.prepare import values
-from bindlaunch.prepare.ascend import read_table, server_table
 from bindlaunch.prepare.options import MACHINE, OPTIONS, Given, Option, parse_own
 from bindlaunch.prepare.surroundings import read_topology
+from bindlaunch.prepare.tables import read_table, server_table
 from bindlaunch.topology.model import Device
 
 

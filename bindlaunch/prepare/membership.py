@@ -1,194 +1,91 @@
-"""Which ranks of which job this node runs, and where they meet."""
+"""Which ranks of which job this node runs, by the options and the launcher above us."""
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Mapping
-
-from bindlaunch.context.hostlist import hosts
-from bindlaunch.context.model import DEFAULT_PORT, LOOPBACK, Job, Process, Task, derived_port
-from bindlaunch.errors import InputError, LaunchError
-from bindlaunch.prepare.request import Options
-from bindlaunch.prepare.surroundings import claim_port
-
-LOCAL_NAMES = ("localhost", LOOPBACK, "::1")
-AGREEMENT_TIMEOUT_S = 300
-AROUND_EXEC = "torchrun [ITS OPTIONS] --no-python bindlaunch exec train.py"
+from bindlaunch.context.model import Job, Process, Task
+from bindlaunch.errors import InputError, counted
+from bindlaunch.policies.devices import count_ranks, job_devices
+from bindlaunch.prepare.master import master_of_nodes, master_of_one_node, master_of_tasks, place_in_step, require_free
+from bindlaunch.prepare.request import AROUND_EXEC, Options
+from bindlaunch.prepare.situation import Situation
 
 
-def job_of_node(
-    options: Options, env: Mapping[str, str], task: Task | None, ranks: int, to_launch: bool, warnings: list[str]
-) -> Job:
-    """Describe the job in which we start `ranks` ranks on each node. `task` is ours if every node has one."""
-    if "standalone" in options:
-        options, task = {name: options[name] for name in options.keys() & {"master_port", "rdzv_id", "role"}}, None
-    if task and task.rank and not (task.size or task.nnodes or "nnodes" in options):
-        raise InputError(f"{task.launcher} does not say how many nodes the job has; give --nnodes")
-    fewest, nnodes = options.get("nnodes") or ((task.size or task.nnodes or 1) if task else 1,) * 2
+class TaskCountError(InputError):
+    """It is unknown, or in dispute, how many tasks this node has."""
+
+
+def job_of_node(situation: Situation, task: Task | None) -> Job:
+    """Describe the job of which we start one node's ranks. `task` is ours if every node has one."""
+    options, ranks = situation.options, count_ranks(situation.topology, situation.placement)
+    task = None if "standalone" in options else task
+    nnodes = _count_nodes(options, task)
+    if nnodes == 1 or (task and task.size == 1):
+        task = None
+    address, port = master_of_one_node(situation) if nnodes == 1 else master_of_nodes(situation, task)
+    node_rank = _node_rank(options, task, nnodes, address)
+    if nnodes > 1 and node_rank == 0 and situation.to_launch:
+        require_free(port)
+    first = node_rank * ranks
+    return Job(tuple(range(first, first + ranks)), nnodes * ranks, nnodes, node_rank, address, port)
+
+
+def job_of_task(situation: Situation, task: Task) -> Job:
+    """Describe the job of which we are one rank. Of its siblings' global ranks, none is used."""
+    local_size = _count_local_tasks(situation, task)
+    known_nnodes = task.nnodes or situation.options.get("nnodes", (None, None))[1]
+    known_size = task.size or Process(situation.env).number("WORLD_SIZE") or (known_nnodes or 0) * local_size
+    size = known_size or max(local_size, task.rank + 1)
+    size_is_known = bool(known_size) or task.launcher == "LOCAL_RANK"
+    nnodes = known_nnodes or -(-size // local_size)
+    address, port = master_of_tasks(situation, task, on_one_node=nnodes == 1 and size_is_known)
+    if not size_is_known:
+        situation.warn(f"{task.launcher} does not say how large the job is, so WORLD_SIZE is not set; give --nnodes")
+    first = task.rank - task.local_rank
+    return Job(
+        ranks=tuple(range(first, first + local_size)),
+        world_size=size,
+        nnodes=nnodes,
+        node_rank=min(task.rank // local_size, nnodes - 1) if task.node_rank is None else task.node_rank,
+        master_addr=address,
+        master_port=port,
+        size_is_known=size_is_known,
+        under_torchrun=task.launcher == "torchrun",
+    )
+
+
+def _count_nodes(options: Options, task: Task | None) -> int:
+    if "nnodes" not in options:
+        if task and task.rank and not (task.size or task.nnodes):
+            raise InputError(f"{task.launcher} does not say how many nodes the job has; give --nnodes")
+        return (task.size or task.nnodes or 1) if task else 1
+    fewest, nnodes = options["nnodes"]
     if fewest != nnodes:
         raise InputError(
             f"--nnodes {fewest}:{nnodes} is elastic, which only torchrun can do; wrap its ranks: {AROUND_EXEC}"
         )
     if task and nnodes > 1 and task.size not in (nnodes, 1, None) and "node_rank" not in options:
         raise InputError(f"--nnodes is {nnodes}, but {task.launcher} started {task.size}; leave --nnodes out")
-    if nnodes == 1 or (task and task.size == 1):
-        task = None
-    address, port = given_master(options)
-    if nnodes == 1:
-        address, port = address or LOOPBACK, _local_port(port, env, to_launch, warnings)
-    else:
-        address, port = _meeting_point(address, port, env, task, to_launch)
-    node_rank = _node_rank(options, task, nnodes, address)
-    if nnodes > 1 and node_rank == 0 and to_launch:
-        require_free(port)
-    first = node_rank * ranks
-    return named(Job(tuple(range(first, first + ranks)), nnodes * ranks, nnodes, node_rank, address, port), options)
+    return int(nnodes)
 
 
-def job_of_task(options: Options, env: Mapping[str, str], task: Task, to_launch: bool, warnings: list[str]) -> Job:
-    """Describe the job of a task whose local size is known. Of its siblings' global ranks, none is used."""
-    local_size = task.local_size or 1
-    nodes = task.nnodes or options.get("nnodes", (None, None))[1]
-    known_size = task.size or Process(env).number("WORLD_SIZE") or (nodes and nodes * local_size)
-    size = known_size or max(local_size, task.rank + 1)
-    size_is_known = bool(known_size) or task.launcher == "LOCAL_RANK"
-    nnodes = nodes or -(-size // local_size)
-    address, port = given_master(options)
-    if port and task.rank == 0 and to_launch and task.launcher != "torchrun":
-        require_free(port)
-    if task.launcher in ("torchrun", "LOCAL_RANK"):
-        address = address or env.get("MASTER_ADDR")
-    address = address or (_known_master(env, task) if nnodes > 1 or not size_is_known else LOOPBACK)
-    port = port or _agreed_port(env, task)
-    if not address:
-        warnings.append(
-            f"{task.launcher} does not name rank 0's host, so MASTER_ADDR is not set; PyTorch needs --master-addr"
+def _count_local_tasks(situation: Situation, task: Task) -> int:
+    topology, placement = situation.topology, situation.placement
+    stated = count_ranks(topology, placement) if placement.nproc_per_node else None
+    if task.local_size and stated not in (None, 1, task.local_size):
+        raise TaskCountError(
+            f"this process is one of {counted(task.local_size, 'task')} on its node, not of {stated}; "
+            "leave --nproc-per-node out, or start the ranks with `bindlaunch run`"
         )
-    if not size_is_known:
-        warnings.append(f"{task.launcher} does not say how large the job is, so WORLD_SIZE is not set; give --nnodes")
-    if address and task.host_list and _place_in_step(address, task):
-        raise InputError(
-            f"the master must be the host of rank 0, and {address} is another of this step; leave it unset"
+    if task.local_size:
+        return task.local_size
+    count = stated or len(job_devices(topology, placement)) // (placement.devices_per_rank or 1) or task.size or 0
+    if task.local_rank >= count:
+        raise TaskCountError(
+            f"cannot tell how many tasks run beside local rank {task.local_rank}; give --nproc-per-node"
         )
-    ranks = tuple(task.rank - task.local_rank + local_rank for local_rank in range(local_size))
-    node_rank = min(task.rank // local_size, nnodes - 1) if task.node_rank is None else task.node_rank
-    return named(
-        Job(
-            ranks,
-            size,
-            nnodes,
-            node_rank,
-            address,
-            port,
-            size_is_known=size_is_known,
-            under_torchrun=task.launcher == "torchrun",
-        ),
-        options,
-    )
-
-
-def named(job: Job, options: Options) -> Job:
-    return job._replace(run_id=options.get("rdzv_id", job.run_id), role=options.get("role", job.role))
-
-
-def given_master(options: Options) -> tuple[str | None, int | None]:
-    host, port = options.get("rdzv_endpoint", (None, None))
-    if options.get("rdzv_backend", "").startswith("etcd"):
-        raise InputError(f"--rdzv-backend etcd needs torchrun's agent; wrap its ranks: {AROUND_EXEC}")
-    return host or options.get("master_addr"), port or options.get("master_port")
-
-
-def require_free(port: int) -> None:
-    if not claim_port(port):
-        raise LaunchError(
-            f"port {port} is in use or reserved on this host; choose another --master-port, or end what holds it"
-        )
-
-
-def _inherited_port(env: Mapping[str, str]) -> int | None:
-    port = Process(env).number("MASTER_PORT")
-    if port and port > 65535:
-        raise InputError(f"MASTER_PORT={port} is beyond 65535; correct or unset it")
-    return port
-
-
-def _agreed_port(env: Mapping[str, str], task: Task | None) -> int:
-    return _inherited_port(env) or (derived_port(task.job_key) if task and task.job_key else DEFAULT_PORT)
-
-
-def _local_port(explicit: int | None, env: Mapping[str, str], to_launch: bool, warnings: list[str]) -> int:
-    inherited = _inherited_port(env)
-    if not to_launch:
-        return explicit or inherited or DEFAULT_PORT
-    if explicit:
-        require_free(explicit)
-        return explicit
-    if inherited and claim_port(inherited):
-        return inherited
-    if inherited:
-        warnings.append(f"the inherited MASTER_PORT {inherited} is in use, so the ranks get a free one")
-    return claim_port() or DEFAULT_PORT
-
-
-def _inherited_master(env: Mapping[str, str]) -> str | None:
-    """An address that means "this host" is a leftover or a script's fallback, and would hang the job."""
-    return None if env.get("MASTER_ADDR") in LOCAL_NAMES else env.get("MASTER_ADDR")
-
-
-def _place_in_step(host: str, task: Task) -> int:
-    """Return which of the step's nodes the host is, or 0 if it is none of them."""
-    names = (host, host.partition(".")[0])
-    return next((place for place, name in enumerate(hosts(task.host_list)) if name in names), 0)
-
-
-def _known_master(env: Mapping[str, str], task: Task | None) -> str | None:
-    host_list = task.host_list if task else ""
-    if task and not host_list and env.get("SLURM_JOB_NUM_NODES") == str(task.nnodes):
-        host_list = env.get("SLURM_JOB_NODELIST", "")  # mpirun fills an allocation in Slurm's order
-    return _inherited_master(env) or next(hosts(host_list), None)
-
-
-def _meeting_point(
-    address: str | None, port: int | None, env: Mapping[str, str], task: Task | None, to_launch: bool
-) -> tuple[str, int]:
-    failure = ""
-    if not address and not _inherited_master(env) and task and task.launcher != "srun" and to_launch:
-        try:
-            address, free_port = _agree_through_mpi(task)
-            return address, port or _inherited_port(env) or free_port
-        except LaunchError as error:
-            failure = f", or install mpi4py for this MPI ({error})"
-    address = address or _known_master(env, task)
-    if not address:
-        raise InputError(
-            f"the job has several nodes, and nothing says where rank 0 is; give --master-addr HOST{failure}"
-        )
-    return address, port or _agreed_port(env, task)
-
-
-def _agree_through_mpi(task: Task) -> tuple[str, int]:
-    import subprocess
-
-    script = os.path.join(os.path.dirname(os.path.dirname(__file__)), "context", "agree.py")
-    try:
-        done = subprocess.run(
-            [sys.executable, script],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            close_fds=False,
-            timeout=AGREEMENT_TIMEOUT_S,
-        )
-    except subprocess.TimeoutExpired:
-        raise LaunchError(f"no answer in {AGREEMENT_TIMEOUT_S} s") from None
-    answer = done.stdout.decode(errors="replace").split()[-3:]
-    if done.returncode or len(answer) < 3:
-        raise LaunchError(
-            done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or f"status {done.returncode}"
-        )
-    if answer[2] != str(task.size):
-        raise LaunchError("the one installed was built for another")
-    return answer[0], int(answer[1])
+    if not stated:
+        situation.warn(f"nothing says how many tasks this node has; taking {count}, or give --nproc-per-node")
+    return count
 
 
 def _node_rank(options: Options, task: Task | None, nnodes: int, master: str) -> int:
@@ -197,7 +94,7 @@ def _node_rank(options: Options, task: Task | None, nnodes: int, master: str) ->
         node_rank = options["node_rank"]
     elif task:
         # Rank 0 has to be on the master, whichever node of the step the user has named.
-        shift = _place_in_step(master, task)
+        shift = place_in_step(master, task)
         node_rank = ((task.node_rank or 0) - shift) % nnodes if shift else task.rank
     elif nnodes > 1 and options.get("rdzv_backend", "static") != "static":
         raise InputError(

@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from bindlaunch.errors import InputError
+from bindlaunch.idlist import format_ids
 from bindlaunch.launch.supervision import Supervision
+from bindlaunch.policies.plan import Plan
 from bindlaunch.policies.request import Placement
 from bindlaunch.prepare import values
 
@@ -18,6 +20,7 @@ NUMA_BINDINGS = {
     "exclusive": {"cpu": "exclusive", "scope": "node"},
     "core-complex": {"cpu": "l3"},
 }
+AROUND_EXEC = "torchrun [ITS OPTIONS] --no-python bindlaunch exec train.py"
 GRACE_VARIABLES = ("BINDLAUNCH_GRACE", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
 
 
@@ -51,7 +54,21 @@ def supervision_from(options: Options, env: Mapping[str, str]) -> Supervision:
 
 def needs_supervisor(options: Options) -> bool:
     """Say whether the options ask for something that a rank which replaces us could not have."""
-    asked = {
-        name for name in (*Supervision._fields, "rank_dir", "msrun") if options.get(name) not in (None, 0, {None: 0})
+    names = {*Supervision._fields, "rank_dir", "msrun"} - {"ulimit"}
+    return any(options.get(name) not in (None, 0, {None: 0}) for name in names)
+
+
+def check_supervision(supervision: Supervision, plan: Plan) -> None:
+    if supervision.max_restarts and plan.world_size > len(plan.ranks):
+        raise InputError(
+            "--max-restarts cannot be agreed between the launchers of several nodes or tasks; use Slurm's requeue "
+            f"(sbatch --requeue), or let torchrun restart: {AROUND_EXEC}"
+        )
+    named = {
+        "--stdin-rank": {supervision.stdin_rank or 0},
+        "--local-ranks-filter": supervision.local_ranks_filter or {0},
     }
-    return bool(asked - {"ulimit"})
+    local_size = int(plan.ranks[0].env["LOCAL_WORLD_SIZE"])
+    for option, local_ranks in named.items():
+        if min(local_ranks) >= local_size:
+            raise InputError(f"{option} {format_ids(local_ranks)}: the local ranks are {format_ids(range(local_size))}")

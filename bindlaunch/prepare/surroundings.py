@@ -1,8 +1,7 @@
-"""Read what surrounds a launch: the machine, the launcher above us, and the ports of this host."""
+"""Read what surrounds a launch: the machine, and the launcher above us."""
 
 from __future__ import annotations
 
-import errno
 import os
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -10,7 +9,7 @@ from functools import cache
 from bindlaunch import processes
 from bindlaunch.context.detect import detect
 from bindlaunch.context.model import Ancestor, Process, Task
-from bindlaunch.errors import LaunchError, PlacementError
+from bindlaunch.errors import PlacementError
 from bindlaunch.idlist import format_ids
 from bindlaunch.prepare.request import Options
 from bindlaunch.topology.model import Topology
@@ -64,25 +63,3 @@ def _ancestors() -> Iterator[Ancestor]:
         except OSError:
             return
         yield Ancestor(pid, processes.read(pid, "comm").strip(), processes.environment(pid), cpus)
-
-
-def claim_port(port: int = 0) -> int | None:
-    """Return the port, or a free one for 0, if a server could listen there now."""
-    import _socket  # `socket` adds nothing that is needed here, and 4 ms to every launch
-
-    try:
-        probe = _socket.socket()
-    except OSError as error:
-        raise LaunchError(
-            f"cannot look for a free port: {error.strerror}; this container must allow sockets"
-        ) from error
-    try:
-        probe.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, bool(port))
-        probe.bind(("", port))
-        return int(probe.getsockname()[1])
-    except OSError as error:
-        if error.errno in (errno.EADDRINUSE, errno.EACCES):
-            return None
-        raise LaunchError(f"cannot look for a free port: {error.strerror}; give --master-port") from error
-    finally:
-        probe.close()

@@ -10,7 +10,7 @@ from bindlaunch.context.ranktable.reader import TableNotReadyError, parse_table
 from bindlaunch.context.ranktable.rules import chip_warnings
 from bindlaunch.context.ranktable.writer import merged, new_table, table_text
 from bindlaunch.errors import InputError
-from bindlaunch.prepare.ascend import read_table
+from bindlaunch.prepare.tables import read_table
 from bindlaunch.userfile import decode
 from tests.support import needs
 from tests.support.tables import table

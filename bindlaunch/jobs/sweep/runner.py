@@ -19,8 +19,8 @@ from bindlaunch.jobs.sweep.store import Lock, TrialFolder
 from bindlaunch.launch.launcher import Launcher
 from bindlaunch.messages import say
 from bindlaunch.policies.slots import Slot
+from bindlaunch.prepare.master import claim_port
 from bindlaunch.prepare.request import supervision_from
-from bindlaunch.prepare.surroundings import claim_port
 from bindlaunch.userfile import os_errors
 
 SOME_FAILED = 1

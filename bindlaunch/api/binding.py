@@ -1,0 +1,103 @@
+"""Bind a process that something else has started."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from bindlaunch import processes
+from bindlaunch.context.model import MAX_LOCAL_RANKS, Task
+from bindlaunch.errors import InputError, LaunchError
+from bindlaunch.idlist import format_ids
+from bindlaunch.launch import kernel
+from bindlaunch.messages import say
+from bindlaunch.policies.environment import PLANNED_CPUS, PLANNED_DEVICES
+from bindlaunch.policies.plan import RankPlan
+from bindlaunch.prepare import values
+from bindlaunch.prepare.launch import prepare
+from bindlaunch.prepare.membership import TaskCountError
+from bindlaunch.prepare.options import MACHINE, PLACEMENT, as_given
+from bindlaunch.processes import require_linux
+from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
+
+_OPTIONS = {option.name: option for option in (*PLACEMENT, *MACHINE) if option.name not in ("nproc_per_node", "binder")}
+# Rank numbers and addresses are left to whatever started the process.
+_BINDING_VARIABLES = (
+    *VISIBILITY_VARIABLES, PLANNED_CPUS, PLANNED_DEVICES, "CUDA_DEVICE_ORDER", "DEVICE_ID", "OMP_NUM_THREADS",
+    "UCX_NET_DEVICES", "OMPI_MCA_btl_openib_if_include", "FI_CXI_DEVICE_NAME", "NCCL_IB_HCA",
+)  # fmt: skip
+_BEFORE_BINDING = "BINDLAUNCH_BEFORE_BINDING"
+
+
+def bind(local_rank: int | None = None, local_size: int | None = None, **options: object) -> RankPlan:
+    """Bind this process, with the threads and pages that it has already, as one rank of this node.
+
+    Without the two numbers, they are taken from srun, mpirun, torchrun or LOCAL_RANK; with none of those it is alone.
+    """
+    require_linux()
+    given, task = as_given(options, _OPTIONS), None
+    if local_size is not None:
+        local_size = _count("local_size", local_size, 1, MAX_LOCAL_RANKS)
+        given["nproc_per_node"] = str(local_size)
+    if local_rank is not None:
+        local_rank = _count("local_rank", local_rank, 0, (local_size or MAX_LOCAL_RANKS) - 1)
+        task = Task("the caller", (), local_rank, local_rank, local_size, local_size, nnodes=1)
+    _undo_binding()
+    try:
+        launch = prepare(given, (), as_task=True, task=task)
+    except TaskCountError as error:
+        raise InputError(f"{str(error).partition(';')[0]}; give bind both local_rank and local_size") from None
+    for warning in launch.warnings:
+        say(warning)
+    (rank,) = launch.plan.ranks
+    changes = {name: rank.env[name] for name in _BINDING_VARIABLES if name in rank.env}
+    before = {"cpus": sorted(os.sched_getaffinity(0)), "env": {name: os.environ.get(name) for name in changes}}
+    _bind_threads(rank.cpus)
+    if rank.memory.policy != "off":
+        kernel.memory_policy_setter(*rank.memory)()
+        with contextlib.suppress(OSError):  # pages that cannot move still work where they are
+            kernel.move_pages(launch.topology.grant.memory_nodes - set(rank.memory.nodes), rank.memory.nodes)
+    os.environ.update({**changes, _BEFORE_BINDING: json.dumps(before)})
+    torch = sys.modules.get("torch")
+    if torch and "OMP_NUM_THREADS" in changes:  # it read the variable when it was imported
+        torch.set_num_threads(int(changes["OMP_NUM_THREADS"]))
+    return rank
+
+
+def _count(name: str, value: object, lowest: int, highest: int) -> int:
+    try:
+        return values.integer(lowest, highest)(str(value))
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def _undo_binding() -> None:
+    """Start again from what the first call found: a rank that was spawned by a bound one has inherited its share."""
+    if _BEFORE_BINDING in os.environ and format_ids(os.sched_getaffinity(0)) == os.environ.get(PLANNED_CPUS):
+        before = json.loads(os.environ.pop(_BEFORE_BINDING))
+        _bind_threads(before["cpus"])
+        for name, value in before["env"].items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+
+
+def _bind_threads(cpus: Sequence[int]) -> None:
+    """Go on until no new thread turns up: one that is not bound yet may be starting another."""
+    done: set[int] = set()
+    for _ in range(100):
+        found = {0, *(processes.threads(os.getpid()) if processes.proc_is_ours() else ())} - done
+        if not found:
+            return
+        for thread in found:
+            try:
+                os.sched_setaffinity(thread, cpus)
+            except ProcessLookupError:
+                continue
+            except OSError as error:
+                raise LaunchError(
+                    f"cannot bind to CPUs {format_ids(cpus)}: {error.strerror}; is it forbidden here?"
+                ) from error
+        done |= found

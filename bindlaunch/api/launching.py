@@ -1,0 +1,102 @@
+"""Probe a machine, make a plan, and launch it."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from bindlaunch.errors import BindlaunchError, InputError, LaunchError
+from bindlaunch.idlist import format_ids
+from bindlaunch.launch import kernel
+from bindlaunch.launch.binding import feasible
+from bindlaunch.launch.outcome import exit_status
+from bindlaunch.launch.supervision import Supervision
+from bindlaunch.messages import say
+from bindlaunch.policies.plan import Plan
+from bindlaunch.prepare.launch import prepare
+from bindlaunch.prepare.options import OPTIONS, as_given, parse
+from bindlaunch.prepare.request import check_supervision, supervision_from
+from bindlaunch.prepare.surroundings import read_topology
+from bindlaunch.processes import require_linux
+from bindlaunch.topology.model import Topology
+from bindlaunch.topology.probe import live_grant
+
+_RUN_OPTIONS = {name: OPTIONS[name] for name in Supervision._fields if name not in ("stage", "detach")}
+_PLAN_OPTIONS = {name: option for name, option in OPTIONS.items() if name not in Supervision._fields}
+
+
+def probe(topology: str | os.PathLike[str] | None = None, *, vendor: str | None = None) -> Topology:
+    """Describe this machine, or the one in a capture or hwloc XML file."""
+    require_linux()
+    return read_topology(parse(as_given({"topology": topology, "vendor": vendor})), os.environ, to_launch=False)
+
+
+def make_plan(
+    command: Sequence[str | os.PathLike[str]] = (),
+    *,
+    topology: Topology | str | os.PathLike[str] | None = None,
+    **options: object,
+) -> Plan:
+    """Plan this node's ranks. With a command and no topology the plan is ready to run, and holds a free port."""
+    require_linux()
+    if isinstance(command, (str, os.PathLike)):
+        raise InputError(f"the command is a list of words; write [{str(command)!r}]")
+    machine = topology if isinstance(topology, Topology) else None
+    given = as_given({**options, "topology": None if machine else topology}, _PLAN_OPTIONS)
+    return prepare(given, list(map(str, command)), to_launch=bool(command) and topology is None, topology=machine).plan
+
+
+def run(plan: Plan, **options: object) -> int:
+    """Start the plan's ranks, supervise them, and return the status that the command line would."""
+    if not isinstance(plan, Plan):
+        raise InputError("run takes a plan; make one with make_plan(command)")
+    supervision = supervision_from(parse(as_given(options, _RUN_OPTIONS)), os.environ)
+    check_supervision(supervision, plan)
+    if not plan.ranks[0].argv:
+        raise InputError("this plan has no command; give make_plan one")
+    if foreign := {cpu for rank in plan.ranks for cpu in rank.cpus} - live_grant().cpuset:
+        raise LaunchError(
+            f"the plan has CPUs {format_ids(foreign)}, which this process may not use; plan for this machine"
+        )
+    plan = feasible(plan, memory_was_asked_for=plan.ranks[0].memory.policy not in ("preferred", "local"))
+    for warning in plan.warnings:
+        say(warning)
+    # A launcher takes over its process's signals and children, so it gets a process of its own.
+    home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    code = (
+        f"import sys; sys.path[0] = {home!r}; from bindlaunch.api.launching import _launcher; _launcher({os.getpid()})"
+    )
+    receive, send = os.pipe()
+    with open(send, "wb") as orders:
+        launcher = subprocess.Popen(
+            [sys.executable, "-c", code, str(receive)], pass_fds=[receive], start_new_session=True
+        )
+        os.close(receive)
+        pickle.dump((plan, supervision), orders)
+    try:
+        return exit_status(launcher.wait())
+    except BaseException:
+        launcher.send_signal(signal.SIGINT)
+        try:
+            launcher.wait()
+        finally:
+            launcher.kill()
+        raise
+
+
+def _launcher(caller: int) -> None:
+    from bindlaunch.launch.start import supervise
+
+    kernel.stop_with_parent()
+    if os.getppid() == caller:
+        with open(int(sys.argv[1]), "rb") as orders:
+            plan, supervision = pickle.load(orders)
+        try:
+            sys.exit(supervise(plan, supervision))
+        except BindlaunchError as error:
+            say(str(error))
+            sys.exit(error.status)

@@ -1,0 +1,19 @@
+"""What is known before a job's ranks are numbered."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from bindlaunch.prepare.request import Options, placement_from
+from bindlaunch.topology.model import Topology
+
+
+class Situation:
+    def __init__(self, options: Options, env: Mapping[str, str], topology: Topology, to_launch: bool) -> None:
+        self.options, self.env, self.topology = options, env, topology
+        self.placement = placement_from(options)
+        self.to_launch = to_launch  # a dry run tries, reserves and writes nothing
+        self.warnings: list[str] = []
+
+    def warn(self, *warnings: str) -> None:
+        self.warnings += warnings
