@@ -37,6 +37,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
+def abridged(names: list[str], limit: int = 8) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
 def suggestion(word: str, known: list[str]) -> str:
     """Return "; did you mean X?" if a known word is close, else nothing."""
     from difflib import get_close_matches

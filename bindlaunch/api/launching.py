@@ -67,9 +67,7 @@ def run(plan: Plan, **options: object) -> int:
         say(warning)
     # A launcher takes over its process's signals and children, so it gets a process of its own.
     home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    code = (
-        f"import sys; sys.path[0] = {home!r}; from bindlaunch.api.launching import _launcher; _launcher({os.getpid()})"
-    )
+    code = f"import sys; sys.path[0] = {home!r}; from {__name__} import _launcher; _launcher({os.getpid()})"
     receive, send = os.pipe()
     with open(send, "wb") as orders:
         launcher = subprocess.Popen(

@@ -15,7 +15,7 @@ from bindlaunch.jobs.submit.batch import Batch, launch_batch, sweep_batch
 from bindlaunch.jobs.submit.site import layered, site_defaults
 from bindlaunch.jobs.sweep.description import describe
 from bindlaunch.messages import say
-from bindlaunch.prepare.options import OPTIONS, Given, Option, parse
+from bindlaunch.prepare.options import OPTIONS, Given, Option, flag_of, parse
 
 MODES = (
     Option("print", help="only show the script"),
@@ -59,8 +59,8 @@ def _among(given: Given, options: Mapping[str, Option]) -> Given:
 
 
 def _rest(given: Given, options: Mapping[str, Option], what: str) -> Given:
-    for name in given.keys() - {*options, *SLURM_OPTIONS, "print", "wait"}:
-        raise InputError(f"--{name.replace('_', '-')} does not apply to {what}; leave it out")
+    if others := given.keys() - {*options, *SLURM_OPTIONS, "print", "wait"}:
+        raise InputError(f"{flag_of(min(others))} does not apply to {what}; leave it out")
     return _among(given, options)
 
 

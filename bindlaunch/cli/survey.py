@@ -60,9 +60,8 @@ def _look(options: Options) -> tuple[Facts, Task | None]:
         topology = with_step_cpus(topology, placement, task) if task else topology
         facts.update(machine_facts(topology))
         ranks = count_ranks(topology, placement)
-        facts.update(
-            plan_facts(plan_node(topology, placement, Job(tuple(range(ranks)), ranks), RankCommand(), os.environ))
-        )
+        job = Job(tuple(range(ranks)), ranks)
+        facts.update(plan_facts(plan_node(topology, placement, job, RankCommand(), os.environ)))
     except BindlaunchError as error:
         facts["error"] = str(error)
     return facts, task

@@ -32,9 +32,9 @@ def detect(process: Process, as_task: bool = True) -> Task | None:
     task = min(tasks, key=lambda task: _depth(task, process)) if len(set(tasks)) > 1 else tasks[0]
     if task.local_rank >= (task.local_size or MAX_LOCAL_RANKS) or (task.local_size or 0) > MAX_LOCAL_RANKS:
         raise InputError(
-            f"the variables of {task.launcher} give local rank {task.local_rank} "
-            f"of {task.local_size or 'an unknown number'}, "
-            f"which cannot be (the limit is {MAX_LOCAL_RANKS}); unset those that an earlier job left behind"
+            f"the variables of {task.launcher} give local rank {task.local_rank} of "
+            f"{task.local_size or 'an unknown number'}, which cannot be (the limit is {MAX_LOCAL_RANKS}); "
+            "unset those that an earlier job left behind"
         )
     return task
 

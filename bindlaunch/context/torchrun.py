@@ -16,6 +16,7 @@ def read(process: Process) -> Task | None:
     if nnodes is None and size and local_size:
         nnodes = -(-size // local_size)
     _, launcher = process.lineage(MARKERS)
+    own_cpus, all_cpus = len(process.cpus), len(launcher.cpus) if launcher else 0
     return Task(
         "torchrun" if "TORCHELASTIC_RUN_ID" in process.env else "LOCAL_RANK",
         MARKERS,
@@ -25,5 +26,5 @@ def read(process: Process) -> Task | None:
         local_size,
         nnodes,
         process.number("GROUP_RANK"),
-        pinned=launcher is not None and len(process.cpus) * (local_size or 1) <= len(launcher.cpus) > len(process.cpus),
+        pinned=own_cpus < all_cpus and own_cpus * (local_size or 1) <= all_cpus,
     )

@@ -86,10 +86,10 @@ def split_command(text: str) -> tuple[str, ...]:
 
 def _command(file: YamlFile, node: Node) -> tuple[str, ...]:
     value = file.value(node, "command")
+    if isinstance(value, tuple):
+        return value
     try:
-        return (
-            value if isinstance(value, tuple) else split_command(node.value if isinstance(value, bool) else value or "")
-        )
+        return split_command(node.value if isinstance(value, bool) else value or "")
     except InputError as error:
         file.fail(node, str(error))
 

@@ -90,22 +90,13 @@ RESULTS = (
 )
 SWEEP_OPTIONS = {option.name: option for option in (*GRID, *RUNNING, *RESULTS)}
 # The launch options that make sense for a trial, which has one node and a log of its own.
-TRIAL_OPTIONS = {option.name: option for option in (*PLACEMENT, *MACHINE, *PROGRAM)}
-TRIAL_OPTIONS.update(
-    (name, OPTIONS[name])
-    for name in (
-        "grace",
-        "failure_grace",
-        "on_failure",
-        "timeout",
-        "hang_timeout",
-        "signals_to_handle",
-        "ulimit",
-        "label",
-        "no_membind",
-        "cluster",
-    )
-)
+_OTHERS_OF_A_TRIAL = (
+    "grace", "failure_grace", "on_failure", "timeout", "hang_timeout", "signals_to_handle", "ulimit", "label",
+    "no_membind", "cluster",
+)  # fmt: skip
+TRIAL_OPTIONS = {
+    option.name: option for option in (*PLACEMENT, *MACHINE, *PROGRAM, *(OPTIONS[name] for name in _OTHERS_OF_A_TRIAL))
+}
 SLURM = (
     Option("nodes", "N", v.integer(1, 100_000), "how many (1)", ("-N",)),
     Option("gpus", "[TYPE:]N", _gpus, "GPUs on each node"),

@@ -136,10 +136,8 @@ def tune_report(samples: Mapping[str, Sequence[float]], method: Method, style: s
     conclusion = _conclusion(samples, verdict)
     if style == "json":
         settings = [{"options": name, "median": median(samples[name]), "samples": samples[name]} for name in measured]
-        return (
-            json.dumps({"format": FORMAT, "settings": settings, "winner": verdict.best, "conclusion": conclusion})
-            + "\n"
-        )
+        document = {"format": FORMAT, "settings": settings, "winner": verdict.best, "conclusion": conclusion}
+        return json.dumps(document) + "\n"
     rows = [
         [name, f"{median(values):.4g}", f"{min(values):.4g} to {max(values):.4g}", len(values)]
         for name, values in ((name, samples[name]) for name in measured)

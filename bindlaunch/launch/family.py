@@ -8,6 +8,7 @@ import signal
 from collections.abc import Iterable
 
 from bindlaunch import processes
+from bindlaunch.errors import abridged
 from bindlaunch.processes import Process
 
 KILL_WAIT_S = 5.0  # a process that outlasts SIGKILL this long is stuck in the kernel
@@ -58,8 +59,5 @@ def stuck_report(stuck: list[Process]) -> str:
         place = processes.read(process.pid, "wchan").strip("0")
         return f"pid {process.pid} ({process.name}, state {process.state}{f' in {place}' if place else ''})"
 
-    names = ", ".join(map(line, stuck[:8])) + (f" and {len(stuck) - 8} more" if len(stuck) > 8 else "")
-    return (
-        f"SIGKILL did not end {names or 'a process'}, which may still hold a device; "
-        "look for a hung driver or file system"
-    )
+    names = abridged(list(map(line, stuck))) or "a process"
+    return f"SIGKILL did not end {names}, which may still hold a device; look for a hung driver or file system"

@@ -59,19 +59,21 @@ class Image:
                 "if this container forbids binding, use --cpu off --mem off"
             ) from error
         try:
-            try:
-                os.execve(self._path, self._argv, self._env)
-            except OSError as error:
-                if error.errno != errno.ENOEXEC or _is_binary(self._path):
-                    raise
-                os.execve(
-                    "/bin/sh", [b"sh", encoded(self._path), *self._argv[1:]], self._env
-                )  # a script without a #! line
+            self._exec()
         except OSError as error:
             missing = error.errno == errno.ENOENT
             hint = "; check its #! line and its line ends" if missing and os.path.exists(self._path) else ""
             status = NOT_FOUND if missing else NOT_EXECUTABLE
             raise LaunchError(f"cannot run {self._program}: {error.strerror}{hint}", status) from error
+
+    def _exec(self) -> NoReturn:
+        try:
+            os.execve(self._path, self._argv, self._env)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or _is_binary(self._path):
+                raise
+        # As in a shell, a script without a #! line is the shell's.
+        os.execve("/bin/sh", [b"sh", encoded(self._path), *self._argv[1:]], self._env)
 
 
 @cache

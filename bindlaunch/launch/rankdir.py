@@ -9,7 +9,7 @@ import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
-from bindlaunch.errors import InputError, LaunchError
+from bindlaunch.errors import InputError, LaunchError, abridged
 from bindlaunch.launch.routes import RANK_LOG
 from bindlaunch.messages import say
 from bindlaunch.userfile import new_folder, os_errors
@@ -82,7 +82,7 @@ def prepare_folders(folders: Sequence[str], patterns: Sequence[str]) -> None:
         with os_errors(f"cannot prepare the rank's folder {folder}"):
             kept |= _renew(folder, files)
     if kept:
-        say(f"the ranks have changed their copies of {', '.join(sorted(kept)[:8])}, which stay as they are")
+        say(f"the ranks have changed their copies of {abridged(sorted(kept))}, which stay as they are")
 
 
 def _lock(folder: str, hold: bool) -> None:

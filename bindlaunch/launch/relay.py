@@ -109,8 +109,8 @@ class Relay:
         try:
             with open(target, "wb") as matches:
                 for name, streams in self._streams.items():
-                    for log in streams[number].logs[-1:] if number in streams else ():
-                        with open(log.path, "rb") as lines:
+                    if number in streams and streams[number].logs:
+                        with open(streams[number].logs[-1].path, "rb") as lines:
                             pieces = iter(partial(lines.readline, 1 << 20), b"")
                             found = (line for line in pieces if any(word in line for word in words))
                             matches.writelines(f"[{name}] ".encode() + line.rstrip(b"\n") + b"\n" for line in found)

@@ -29,9 +29,8 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
     """Run the job and return its exit status. The process should exit with it."""
     from bindlaunch.launch.launcher import Launcher
 
-    if (
-        _is_in_the_background()
-    ):  # a rank has no controlling terminal, so nothing would stop it from taking the shell's keys
+    # A rank has no controlling terminal, so nothing would stop it from taking the shell's keys.
+    if _is_in_the_background():
         with open(os.devnull, "rb", buffering=0) as nothing:
             os.dup2(nothing.fileno(), 0)
     if plan.ranks[0].folder:

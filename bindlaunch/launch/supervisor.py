@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from bindlaunch.errors import REFUSED, LaunchError, counted
+from bindlaunch.errors import REFUSED, LaunchError, abridged, counted
 from bindlaunch.launch import kernel
 from bindlaunch.launch.children import Children
 from bindlaunch.launch.evidence import Evidence
@@ -285,5 +285,4 @@ class Supervisor:
 
 
 def _named(family: list[Process]) -> str:
-    names = ", ".join(f"{process.name} (pid {process.pid})" for process in family[:4])
-    return names + (f" and {len(family) - 4} more" if len(family) > 4 else "")
+    return abridged([f"{process.name} (pid {process.pid})" for process in family], limit=4)

@@ -14,6 +14,8 @@ from bindlaunch.policies.request import BindMap, Placement
 from bindlaunch.policies.shares import Shares
 from bindlaunch.topology.model import Core, Device, Topology
 
+EXCLUSIVE = ("auto", "exclusive", "exclusive,nosmt")  # the policies that seek cores for each rank alone
+
 
 class Seat(NamedTuple):
     cores: Sequence[Core]  # each with only the CPUs that the rank gets
@@ -47,22 +49,20 @@ def narrowed(cores: Sequence[Core], allowed: frozenset[int]) -> list[Core]:
 def place_cpus(
     topology: Topology, placement: Placement, devices: Sequence[Sequence[Device]], notes: Notes
 ) -> list[Seat]:
-    granted = granted_cores(topology, placement)
-    shares = Shares(topology, placement, granted, devices)
+    shares = Shares(topology, placement, granted_cores(topology, placement), devices)
     if any(held and not homes for held, homes in zip(devices, shares.homes)) and len(shares.distances.sockets) > 1:
         notes.warn(
             "the machine does not say which NUMA node some devices are on, so their ranks split it evenly, a guess"
         )
-    seats = _seats(placement, granted, shares, notes)
+    seats = _seats(placement, shares, notes)
     if placement.no_hyperthreads or placement.cpu == "exclusive,nosmt":
         return [seat._replace(cores=[core._replace(cpus=core.cpus[:1]) for core in seat.cores]) for seat in seats]
     return seats
 
 
-def _seats(placement: Placement, granted: list[Core], shares: Shares, notes: Notes) -> list[Seat]:
-    policy, ranks = placement.cpu, len(shares.homes)
-    exclusive = policy in ("auto", "exclusive", "exclusive,nosmt")
-    if placement.cores_per_rank and not exclusive:
+def _seats(placement: Placement, shares: Shares, notes: Notes) -> list[Seat]:
+    policy, granted, ranks = placement.cpu, shares.granted, len(shares.homes)
+    if placement.cores_per_rank and policy not in EXCLUSIVE:
         raise PlacementError("--cores-per-rank gives each rank cores of its own; leave it out, or use --cpu exclusive")
     if isinstance(policy, BindMap):
         from bindlaunch.policies.mapfile import mapped_cores
@@ -70,13 +70,10 @@ def _seats(placement: Placement, granted: list[Core], shares: Shares, notes: Not
         return [_seat(mapped_cores(policy, rank, granted), f"from {policy.path}") for rank in range(ranks)]
     attempt = Notes()
     own = shares.exclusive(attempt)
-    if exclusive and all(own):
-        notes.warnings.update(attempt.warnings)
-        notes.remarks.update(attempt.remarks)
-        if any(homes and not any(core.node in homes for core in cores) for cores, homes in zip(own, shares.homes)):
-            notes.warn("this job has too few cores on some devices' NUMA nodes, so their ranks get the nearest others")
-        return [_seat(cores, _own_reason(cores, homes)) for cores, homes in zip(own, shares.homes)]
-    if exclusive and (policy != "auto" or placement.cores_per_rank):
+    if policy in EXCLUSIVE and all(own):
+        notes.add(attempt)
+        return _own_seats(own, shares.homes, notes)
+    if policy in EXCLUSIVE and (policy != "auto" or placement.cores_per_rank):
         raise _shortage(placement, granted, own)
     if policy == "auto":
         limit = f", too few of them within {_limit(placement)}" if ranks <= len(granted) else ""
@@ -85,30 +82,43 @@ def _seats(placement: Placement, granted: list[Core], shares: Shares, notes: Not
     anchors = [cores or [granted[rank * len(granted) // ranks]] for rank, cores in enumerate(own)]
     if policy == "l3":
         return [_cache_seat(granted, cores, homes) for cores, homes in zip(anchors, shares.homes)]
-    domain = "socket" if policy == "socket" else "node"
-    homes_of = [homes or _mostly_on(cores) for cores, homes in zip(anchors, shares.homes)]
     if policy == "off":
-        return [Seat(granted, frozenset(homes), "not bound") for homes in homes_of]
-    if domain == "socket":
-        sockets = [
-            frozenset(socket for node in homes for socket in shares.distances.sockets[node])
-            or frozenset([Counter(core.socket for core in cores).most_common(1)[0][0]])
-            for cores, homes in zip(anchors, shares.homes)
-        ]
-        areas = [[core for core in granted if core.socket in wanted] for wanted in sockets]
+        return [Seat(granted, frozenset(homes), "not bound") for homes in _homes_or_anchors(shares, anchors)]
+    return _shared_seats(placement, shares, anchors, notes)
+
+
+def _own_seats(own: list[list[Core]], homes_of: list[Homes], notes: Notes) -> list[Seat]:
+    if any(homes and not any(core.node in homes for core in cores) for cores, homes in zip(own, homes_of)):
+        notes.warn("this job has too few cores on some devices' NUMA nodes, so their ranks get the nearest others")
+    return [_seat(cores, _own_reason(cores, homes)) for cores, homes in zip(own, homes_of)]
+
+
+def _shared_seats(placement: Placement, shares: Shares, anchors: list[list[Core]], notes: Notes) -> list[Seat]:
+    """Give each rank all that the job has of its NUMA node or its socket."""
+    granted, homes_of = shares.granted, _homes_or_anchors(shares, anchors)
+    if placement.cpu == "socket":
+        domain, areas = "socket", [_on_sockets(shares, homes, cores) for homes, cores in zip(shares.homes, anchors)]
     else:
-        by_node = grouped(granted, lambda core: core.node)
-        areas = [
-            [core for node in dict.fromkeys(homes or [None]) for core in by_node.get(node, ())] for homes in homes_of
-        ]
-    limits = {"cpu": policy, "scope": placement.scope, "share": placement.share}
-    for option, value in limits.items() if [] in areas else ():
-        if value in ("node", "socket", "device"):
+        domain, by_node = "node", grouped(granted, lambda core: core.node)
+        nodes_of = [dict.fromkeys(homes or [None]) for homes in homes_of]
+        areas = [[core for node in nodes for core in by_node.get(node, ())] for nodes in nodes_of]
+    for option, value in (("cpu", placement.cpu), ("scope", placement.scope), ("share", placement.share)):
+        if value in ("node", "socket", "device") and [] in areas:
             raise PlacementError(
                 f"--{option} {value}: this job has no core on the {domain} of local rank {areas.index([])}'s device, "
                 f"only {_describe(granted)}; leave the option out to get the nearest"
             )
-    return [_area_seat(domain, area, homes, granted, shares, notes) for area, homes in zip(areas, homes_of)]
+    return [_area_seat(domain, area, homes, shares, notes) for area, homes in zip(areas, homes_of)]
+
+
+def _homes_or_anchors(shares: Shares, anchors: list[list[Core]]) -> list[Homes]:
+    return [homes or _mostly_on(cores) for cores, homes in zip(anchors, shares.homes)]
+
+
+def _on_sockets(shares: Shares, homes: Homes, anchor: list[Core]) -> list[Core]:
+    sockets = {socket for node in homes for socket in shares.distances.sockets[node]}
+    sockets = sockets or {Counter(core.socket for core in anchor).most_common(1)[0][0]}
+    return [core for core in shares.granted if core.socket in sockets]
 
 
 def _seat(cores: Sequence[Core], reason: str) -> Seat:
@@ -120,11 +130,11 @@ def _mostly_on(cores: Sequence[Core]) -> Homes:
     return () if node is None else (node,)
 
 
-def _area_seat(domain: str, area: list[Core], homes: Homes, granted: list[Core], shares: Shares, notes: Notes) -> Seat:
+def _area_seat(domain: str, area: list[Core], homes: Homes, shares: Shares, notes: Notes) -> Seat:
     if not area:
         notes.warn(f"this job has no core on some devices' {domain}s, so their ranks get the nearest others")
-        nearest = min(granted, key=lambda core: shares.distances.key(homes, core.node))
-        area = [core for core in granted if getattr(core, domain) == getattr(nearest, domain)]
+        nearest = min(shares.granted, key=lambda core: shares.distances.key(homes, core.node))
+        area = [core for core in shares.granted if getattr(core, domain) == getattr(nearest, domain)]
     places = {place for core in area if (place := getattr(core, domain)) is not None}
     return _seat(area, f"all of {domain} {format_ids(places)}" if places else "the cores that are on no node")
 

@@ -27,10 +27,8 @@ def with_scheduler(plan: Plan, job: Job, scheduler_ip: str, inherited: Mapping[s
     first = plan.ranks[0]
     if first.rank != 0:
         return plan._replace(ranks=workers)
-    cpus = tuple(
-        sorted({cpu for rank in plan.ranks for cpu in rank.cpus})
-    )  # it mostly sleeps, so it gets none of its own
+    # It mostly sleeps, so it gets no CPUs of its own.
+    cpus = tuple(sorted({cpu for rank in plan.ranks for cpu in rank.cpus}))
     env = Variables({**first.env, **common, "MS_ROLE": "MS_SCHED", PLANNED_CPUS: format_ids(cpus)})
-    return plan._replace(
-        ranks=workers, helpers=(first._replace(helper="scheduler", cpus=cpus, memory=Memory(), env=env),)
-    )
+    scheduler = first._replace(helper="scheduler", cpus=cpus, memory=Memory(), env=env)
+    return plan._replace(ranks=workers, helpers=(scheduler,))

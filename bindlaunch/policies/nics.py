@@ -12,6 +12,7 @@ from bindlaunch.policies.plan import Notes
 from bindlaunch.policies.request import Placement
 from bindlaunch.topology.model import Device, Location, Nic, Topology
 
+WITHOUT_VERBS = ("slingshot", "efa")  # reached through libfabric, so the variables of verbs do not name them
 CLUSTERS = {
     "selene": tuple(f"mlx5_{number}" for number in (0, 1, 2, 3, 6, 7, 8, 9)),
     "circe": tuple(f"mlx5_{number}" for number in (1, 2, 3, 4, 7, 8, 9, 10)),
@@ -39,7 +40,7 @@ def closeness(here: Location, there: Location, sockets: Mapping[int | None, set[
 def candidates(topology: Topology, placement: Placement, inherited: Mapping[str, str], notes: Notes) -> list[Nic]:
     nics = [nic for nic in topology.nics if nic.active]
     if hca := inherited.get("NCCL_IB_HCA"):
-        nics = [nic for nic in nics if nic.kind in ("slingshot", "efa") or _nccl_uses(hca, nic)]
+        nics = [nic for nic in nics if nic.kind in WITHOUT_VERBS or _nccl_uses(hca, nic)]
     if placement.ib_devices:
         if absent := [name for name in placement.ib_devices if not any(name in (nic.name, nic.label) for nic in nics)]:
             raise PlacementError(
@@ -126,12 +127,20 @@ def _spread(origins: list[Location], options: list[list[Nic]], cards: Sequence[L
     return [chosen[rank] for rank in range(len(origins))]
 
 
+def nccl_variable(
+    topology: Topology, placement: Placement, inherited: Mapping[str, str], notes: Notes
+) -> dict[str, str]:
+    """It is the same for all: NCCL fails to build its rings if the ranks of a node name different adapters."""
+    named = candidates(topology, placement, inherited, notes) if placement.ib_devices else []
+    labels = [nic.label for nic in named if nic.kind not in WITHOUT_VERBS]
+    return {"NCCL_IB_HCA": "=" + ",".join(labels)} if labels else {}
+
+
 def nic_variables(nics: Sequence[Nic]) -> dict[str, str]:
-    """NCCL is left out on purpose: it fails to build its rings if the ranks of a node name different adapters."""
     env = {}
     if slingshots := [nic.name for nic in nics if nic.kind == "slingshot"]:
         env["FI_CXI_DEVICE_NAME"] = ",".join(slingshots)
-    if verbs := [nic for nic in nics if nic.kind not in ("slingshot", "efa")]:
+    if verbs := [nic for nic in nics if nic.kind not in WITHOUT_VERBS]:
         env["UCX_NET_DEVICES"] = ",".join(nic.label for nic in verbs)
         env["OMPI_MCA_btl_openib_if_include"] = ",".join(nic.name if nic.port == 1 else nic.label for nic in verbs)
     return env

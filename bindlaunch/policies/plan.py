@@ -78,3 +78,7 @@ class Notes:
 
     def remark(self, text: str) -> None:
         self.remarks[text] = None
+
+    def add(self, others: Notes) -> None:
+        self.warnings.update(others.warnings)
+        self.remarks.update(others.remarks)

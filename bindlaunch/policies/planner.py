@@ -18,7 +18,7 @@ from bindlaunch.policies.environment import (
     placeholders,
 )
 from bindlaunch.policies.memory import place_memory
-from bindlaunch.policies.nics import candidates, nic_variables, place_nics
+from bindlaunch.policies.nics import nccl_variable, nic_variables, place_nics
 from bindlaunch.policies.plan import Notes, Plan, RankPlan, Variables
 from bindlaunch.policies.request import Command, Placement
 from bindlaunch.policies.threads import rebinding_warning, thread_variables, usable_cores
@@ -52,31 +52,19 @@ def place(
     adapters = place_nics(topology, placement, devices, seats, inherited, notes)
     quota = topology.grant.cpu_quota
     cores = usable_cores(seats, quota and quota / local_size)
-    shared = {}
-    if placement.ib_devices:
-        verbs = [
-            nic for nic in candidates(topology, placement, inherited, notes) if nic.kind not in ("slingshot", "efa")
-        ]
-        shared = {"NCCL_IB_HCA": "=" + ",".join(nic.label for nic in verbs)} if verbs else {}
-    if placement.cpu != "off" and (warning := rebinding_warning(inherited)):
-        notes.warn(warning)
-    if len({device.model for device in topology.devices}) > 1:
-        for name, value in topology.runtime.defaults:
-            if name not in inherited:
-                notes.remark(
-                    f"the devices are of different models; {name}={value} makes their runtime count as the plan does"
-                )
+    is_lone = local_size == 1 and not quota
+    shared = nccl_variable(topology, placement, inherited, notes)
+    _note_environment(topology, placement, inherited, notes)
     ranks = []
     for number, (holding, seat, memory, (nics, why)) in enumerate(zip(holdings, seats, memories, adapters)):
         cpus = tuple(sorted(cpu for core in seat.cores for cpu in core.cpus))
-        defaults = {**(dict(topology.runtime.defaults) if holding.devices else {}), **shared, **nic_variables(nics)}
-        for name in defaults.keys() & inherited.keys():
-            if defaults.pop(name) != inherited[name]:
-                notes.remark(f"{name} was set already and is kept")
-        threads = thread_variables(
-            placement, cores[number], bool(holding.devices), local_size == 1 and not quota, inherited
-        )
-        env = {**holding.env, **defaults, **threads, PLANNED_CPUS: format_ids(cpus)}
+        runtime = dict(topology.runtime.defaults) if holding.devices else {}
+        env = {
+            **holding.env,
+            **_unless_inherited({**runtime, **shared, **nic_variables(nics)}, inherited, notes),
+            **thread_variables(placement, cores[number], bool(holding.devices), is_lone, inherited),
+            PLANNED_CPUS: format_ids(cpus),
+        }
         if addresses := [device.location.pci for device in holding.devices if device.location.pci]:
             env[PLANNED_DEVICES] = ",".join(addresses)
         reason = "; ".join(filter(None, (seat.reason, why)))
@@ -84,6 +72,24 @@ def place(
             RankPlan(number, number, cpus, memory, holding.devices, holding.ids, nics, cores[number], reason, env)
         )
     return ranks
+
+
+def _note_environment(topology: Topology, placement: Placement, inherited: Mapping[str, str], notes: Notes) -> None:
+    if placement.cpu != "off" and (warning := rebinding_warning(inherited)):
+        notes.warn(warning)
+    is_mixed = len({device.model for device in topology.devices}) > 1
+    for name, value in topology.runtime.defaults:
+        if is_mixed and name not in inherited:
+            notes.remark(
+                f"the devices are of different models; {name}={value} makes their runtime count as the plan does"
+            )
+
+
+def _unless_inherited(defaults: Mapping[str, str], inherited: Mapping[str, str], notes: Notes) -> dict[str, str]:
+    for name, value in defaults.items():
+        if inherited.get(name, value) != value:
+            notes.remark(f"{name} was set already and is kept")
+    return {name: value for name, value in defaults.items() if name not in inherited}
 
 
 def finish(

@@ -18,14 +18,15 @@ class Shares:
     def __init__(
         self, topology: Topology, placement: Placement, granted: list[Core], devices: Sequence[Sequence[Device]]
     ) -> None:
-        self._topology, self._placement, self._granted, self._devices = topology, placement, granted, devices
+        self._topology, self._placement, self._devices = topology, placement, devices
+        self.granted = granted
         self.distances = Distances(topology)
         self.homes = [self._homes(*(device.location.node for device in held)) for held in devices]
 
     def exclusive(self, notes: Notes) -> list[list[Core]]:
         """Return cores for each rank that no other has. A rank for which they do not suffice has too few or none."""
         placement = self._placement
-        whole = len(self._granted) >= WHOLE_MACHINE * len(self._topology.cores)
+        whole = len(self.granted) >= WHOLE_MACHINE * len(self._topology.cores)
         on_cards = all(held and all(device.location.pci for device in held) for held in self._devices)
         if not on_cards or placement.share == "grant" or (placement.share == "auto" and not whole):
             return self._sized(self._of_grant())
@@ -41,9 +42,9 @@ class Shares:
             notes.remark(
                 "--cores-per-rank exceeds a device's share, so jobs on other devices may share this job's cores"
             )
-        elif (idle := len(self._granted) - sum(map(len, shares))) and not placement.cores_per_rank:
+        elif (idle := len(self.granted) - sum(map(len, shares))) and not placement.cores_per_rank:
             notes.remark(
-                f"{idle} of {len(self._granted)} cores stay idle: they belong to other devices or are far from these; "
+                f"{idle} of {len(self.granted)} cores stay idle: they belong to other devices or are far from these; "
                 "--share grant deals them out too"
             )
         return shares
@@ -56,10 +57,10 @@ class Shares:
         if scope == "auto" and not any(self._devices):
             scope = {"numa": "node", "socket": "socket"}.get(str(self._placement.nproc_per_node), scope)
         if scope in ("auto", "machine"):
-            return deal(self._granted, self.homes, self.distances)
+            return deal(self.granted, self.homes, self.distances)
         seats = [(rank, homes[at : at + 1]) for rank, homes in enumerate(self.homes) for at in range(len(homes) or 1)]
         shares: list[list[Core]] = [[] for _ in self.homes]
-        for (rank, _), cores in zip(seats, self._within(scope, self._granted, [home for _, home in seats])):
+        for (rank, _), cores in zip(seats, self._within(scope, self.granted, [home for _, home in seats])):
             shares[rank] += cores
         return shares
 
@@ -69,8 +70,8 @@ class Shares:
         homes = [self._homes(card.node) for card in cards]
         if scope == "auto":
             scope = "socket" if any(homes) else "machine"
-        dealt = self._within(scope, self._granted if whole else list(self._topology.cores), homes)
-        granted = {cpu: core for core in self._granted for cpu in core.cpus}
+        dealt = self._within(scope, self.granted if whole else list(self._topology.cores), homes)
+        granted = {cpu: core for core in self.granted for cpu in core.cpus}
         of_card = {
             card.pci: list(dict.fromkeys(granted[cpu] for core in cores for cpu in core.cpus if cpu in granted))
             for card, cores in zip(cards, dealt)
@@ -123,7 +124,7 @@ class Shares:
         cpus = sum(len(core.cpus) for share in shares for core in share)
         if not quota or quota <= cpus or self._placement.share != "auto" or not all(shares):
             return shares
-        threads = max(len(core.cpus) for core in self._granted)
+        threads = max(len(core.cpus) for core in self.granted)
         widened = self._widened(shares, -int(-quota // (threads * len(shares))))
         if added := sum(map(len, widened)) - sum(map(len, shares)):
             notes.remark(
@@ -146,13 +147,13 @@ class Shares:
     def _widened(self, shares: list[list[Core]], wanted: int) -> list[list[Core]]:
         """Add the nearest idle cores that the scope allows, the same number to each rank if they run short."""
         scope, taken = self._placement.scope, {core for share in shares for core in share}
-        level = min(wanted, len(self._granted) // len(shares))
+        level = min(wanted, len(self.granted) // len(shares))
         widened = []
         for share, homes in zip(shares, self.homes):
             added = []
             if len(share) < level:
                 near = homes or self._homes(*(core.node for core in share[:1]))
-                idle = [core for core in self._granted if core not in taken]
+                idle = [core for core in self.granted if core not in taken]
                 if scope in ("node", "socket"):
                     pools = {self._pool(scope, node) for node in near}
                     idle = [core for core in idle if self._pool(scope, core.node, core.socket) in pools]

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from bindlaunch.context.model import Job, Task
 from bindlaunch.errors import PlacementError, counted
 from bindlaunch.idlist import format_ids
-from bindlaunch.policies.cpus import granted_cores
+from bindlaunch.policies.cpus import EXCLUSIVE, granted_cores
 from bindlaunch.policies.dealing import grouped, split
-from bindlaunch.policies.devices import hold_devices
+from bindlaunch.policies.devices import Holding, hold_devices
 from bindlaunch.policies.environment import PLANNED_CPUS
 from bindlaunch.policies.plan import Notes, Plan
 from bindlaunch.policies.planner import finish, place
@@ -33,32 +33,19 @@ def plan_task(
     private = tasks > 1 and task.private_devices
     is_bound_by_us = inherited.get(PLANNED_CPUS) == format_ids(topology.grant.cpus) and task.pinned
     keeps_mask = tasks > 1 and (is_bound_by_us or _has_own_cores(topology, task)) and (private or step is topology)
-    if private and task.owns_devices:
-        alone = job._replace(ranks=(task.rank,), physical_ids=None)
-        holding = hold_devices(topology, placement._replace(nproc_per_node=None), alone, notes)[0]
-    elif private:  # some siblings may see the same ones, so they are taken in turn
-        holding = hold_devices(topology, placement, job._replace(physical_ids=None), Notes())[task.local_rank]
-        holding = holding if holding.devices else holding._replace(ids=(0,))
-    elif keeps_mask:
-        holding = hold_devices(topology, placement, job, notes)[task.local_rank]
-    else:
+    if not (private or keeps_mask):  # it knows all that its siblings know, so it plans for all and takes its part
         ranks = place(step, placement, hold_devices(step, placement, job, notes), tasks, inherited, notes)
-        return _own(finish(step, placement, job, command, ranks, inherited, notes), task)
-    exclusive = placement.cpu in ("auto", "exclusive", "exclusive,nosmt", "l3")
-    area = topology if keeps_mask and exclusive else step
-    if exclusive and not keeps_mask:
-        area = _part_of(step, placement, task.local_rank, tasks, notes)
-    if exclusive and not is_bound_by_us:
-        cause = "the tasks do not see the same devices" if private else "the CPUs of the other tasks are unknown"
-        outcome = (
-            f"keeps the cores that {task.launcher} gave it" if keeps_mask else "takes an even part of the step's cores"
-        )
-        advice = (
-            "ask for GPUs per node, and let every task see them all"
-            if private
-            else "turn the launcher's own binding off"
-        )
-        notes.warn(f"{cause}, so each {outcome}, near its device or not; to do better, {advice}")
+        plan = finish(step, placement, job, command, ranks, inherited, notes)
+        return plan._replace(ranks=(plan.ranks[task.local_rank],))
+    if private:
+        holding = _private_holding(topology, placement, job, task, notes)
+    else:
+        holding = hold_devices(topology, placement, job, notes)[task.local_rank]
+    area = step
+    if placement.cpu in (*EXCLUSIVE, "l3"):
+        area = topology if keeps_mask else _part_of(step, placement, task.local_rank, tasks, notes)
+        if not is_bound_by_us:
+            notes.warn(_why_not_local(task, keeps_mask))
     lone = placement._replace(
         share="grant", cpu=_entry(placement.cpu, task), mem=placement.mem and _entry(placement.mem, task)
     )
@@ -66,8 +53,26 @@ def plan_task(
     return finish(area, placement, job, command, [rank._replace(local_rank=task.local_rank)], inherited, notes)
 
 
-def _own(plan: Plan, task: Task) -> Plan:
-    return plan._replace(ranks=(plan.ranks[task.local_rank],))
+def _private_holding(topology: Topology, placement: Placement, job: Job, task: Task, notes: Notes) -> Holding:
+    """Choose among devices that the launcher shows to this task, and perhaps to no other."""
+    job = job._replace(physical_ids=None)
+    if task.owns_devices:
+        alone = job._replace(ranks=(task.rank,))
+        return hold_devices(topology, placement._replace(nproc_per_node=None), alone, notes)[0]
+    # Some siblings may see the same ones, so they are taken in turn.
+    holding = hold_devices(topology, placement, job, Notes())[task.local_rank]
+    return holding if holding.devices else holding._replace(ids=(0,))
+
+
+def _why_not_local(task: Task, keeps_mask: bool) -> str:
+    if task.private_devices:
+        cause = "the tasks do not see the same devices"
+        advice = "ask for GPUs per node, and let every task see them all"
+    else:
+        cause = "the CPUs of the other tasks are unknown"
+        advice = "turn the launcher's own binding off"
+    does = f"keeps the cores that {task.launcher} gave it" if keeps_mask else "takes an even part of the step's cores"
+    return f"{cause}, so each {does}, near its device or not; to do better, {advice}"
 
 
 def _has_own_cores(topology: Topology, task: Task) -> bool:

@@ -26,57 +26,41 @@ class Option(NamedTuple):
 
     @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return flag_of(self.name)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _choice(name: str, words: str, help: str = "") -> Option:
     return Option(name, words, v.one_of(*words.split("|")), help)
 
 
+_RANK_COUNT = v.integer_or(MAX_LOCAL_RANKS, "auto", "gpu", "cpu", "numa", "socket")
+_CPU_POLICY = v.policy_or_map("cpu", "auto", "exclusive", "exclusive,nosmt", "l3", "node", "socket", "off")
+_SCOPE = v.one_of("auto", "node", "socket", "machine")
+_SHARE = v.one_of("auto", "device", "grant")
+_MEMORY_POLICY = v.policy_or_map("mem", "preferred", "node", "interleave", "off")
+_IB_POLICY = v.one_of("off", "single", "near")
+
 MACHINE = (
     Option("topology", "PATH", help="a capture or hwloc XML in place of this machine"),
     Option("vendor", "NAME", v.one_of(*VENDORS, "none"), f"whose devices to use: {', '.join(VENDORS)}, none"),
 )
 PLACEMENT = (
-    Option(
-        "nproc_per_node",
-        "N",
-        v.integer_or(MAX_LOCAL_RANKS, "auto", "gpu", "cpu", "numa", "socket"),
-        "ranks on this node: 1, N, auto, gpu, cpu, numa, socket",
-    ),
+    Option("nproc_per_node", "N", _RANK_COUNT, "ranks on this node: 1, N, auto, gpu, cpu, numa, socket"),
     Option("devices", "LIST", v.ordered_ids, "which of the visible devices to use, such as 2,3"),
     Option("devices_per_rank", "N", v.integer(1, 1024), "1; without --nproc-per-node the one rank has all"),
     Option("isolate_devices", help="show each rank only its own devices"),
-    Option(
-        "cpu",
-        "POLICY",
-        v.policy_or_map("cpu", "auto", "exclusive", "exclusive,nosmt", "l3", "node", "socket", "off"),
-        "auto, exclusive[,nosmt], l3, node, socket, off, MAP.sh",
-    ),
+    Option("cpu", "POLICY", _CPU_POLICY, "auto, exclusive[,nosmt], l3, node, socket, off, MAP.sh"),
     Option("no_hyperthreads", help="one hardware thread of each core"),
-    Option(
-        "scope",
-        "SCOPE",
-        v.one_of("auto", "node", "socket", "machine"),
-        "how far cores may lie: auto, node, socket, machine",
-    ),
-    Option(
-        "share", "SHARE", v.one_of("auto", "device", "grant"), "what is divided: auto, device (its part), grant (all)"
-    ),
+    Option("scope", "SCOPE", _SCOPE, "how far cores may lie: auto, node, socket, machine"),
+    Option("share", "SHARE", _SHARE, "what is divided: auto, device (its part), grant (all)"),
     Option("cores_per_rank", "N", v.integer(1, MAX_ID), "this many cores in place of the rank's share"),
     Option("cpu_list", "LIST", v.ids, "use only these CPUs, such as 0-31,64-95"),
-    Option(
-        "mem",
-        "POLICY",
-        v.policy_or_map("mem", "preferred", "node", "interleave", "off"),
-        "preferred, node (strict), interleave, off, MAP.sh",
-    ),
-    Option(
-        "ib",
-        "POLICY",
-        lambda text: v.one_of("off", "single", "near")(text or "off"),
-        "choose adapters: off, single, near",
-    ),
+    Option("mem", "POLICY", _MEMORY_POLICY, "preferred, node (strict), interleave, off, MAP.sh"),
+    Option("ib", "POLICY", lambda text: _IB_POLICY(text or "off"), "choose adapters: off, single, near"),
     Option("ib_devices", "LIST", v.names, "the adapters to choose from, such as mlx5_0,mlx5_1:1"),
     Option("threads", "N", v.integer_or(MAX_ID, "auto", "off"), "OMP_NUM_THREADS: auto, N, off"),
     Option("binder", "NAME", v.one_of("native", "numactl", "taskset"), "native (system calls), numactl, taskset"),
@@ -202,11 +186,10 @@ def as_words(given: Given, options: Mapping[str, Option] = OPTIONS) -> list[str]
     words = []
     for name, typed in given.items():
         flag = options[name].flag
-        words += (
-            [flag]
-            if isinstance(typed, bool)
-            else [f"{flag}={text}" for text in ([typed] if isinstance(typed, str) else typed)]
-        )
+        if isinstance(typed, bool):
+            words.append(flag)
+        else:
+            words += [f"{flag}={text}" for text in ([typed] if isinstance(typed, str) else typed)]
     return words
 
 

@@ -11,6 +11,7 @@ from bindlaunch.launch.supervision import Supervision
 from bindlaunch.policies.plan import Plan
 from bindlaunch.policies.request import Placement
 from bindlaunch.prepare import values
+from bindlaunch.prepare.options import flag_of
 
 Options = Mapping[str, Any]
 
@@ -30,7 +31,7 @@ def placement_from(options: Options) -> Placement:
     for option in implied.keys() & options.keys():
         for name, value in implied[option].items():
             if fields.setdefault(name, value) != value:
-                raise InputError(f"--{option.replace('_', '-')} means --{name} {value}; give only one of the two")
+                raise InputError(f"{flag_of(option)} means --{name} {value}; give only one of the two")
     return Placement(**fields)
 
 

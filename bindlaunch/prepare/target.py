@@ -20,16 +20,18 @@ TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
 def interpreter(env: Mapping[str, str]) -> str:
     if chosen := env.get("PYTHON_EXEC"):
         return chosen
-    is_tool = (
-        any(os.path.exists(os.path.join(sys.prefix, marker)) for marker in TOOL_MARKERS) or "/archive-v0/" in sys.prefix
-    )
-    if not is_tool or os.path.basename(sys.argv[0]) != "bindlaunch":
+    if os.path.basename(sys.argv[0]) != "bindlaunch" or not _is_installed_as_a_tool():
         return sys.executable
     for name in ("python", "python3"):
         for path in filter(is_program, candidates(name)):
             if os.path.dirname(os.path.abspath(path)) != os.path.dirname(sys.executable):
                 return path
     raise LaunchError("there is no `python` on PATH; activate your environment, or set PYTHON_EXEC", NOT_FOUND)
+
+
+def _is_installed_as_a_tool() -> bool:
+    is_from_uvx = "/archive-v0/" in sys.prefix
+    return is_from_uvx or any(os.path.exists(os.path.join(sys.prefix, marker)) for marker in TOOL_MARKERS)
 
 
 def command_from(target: Sequence[str], options: Options, env: Mapping[str, str], must_exist: bool) -> Command:
@@ -87,13 +89,13 @@ class _Paths:
     def program(self, name: str) -> str:
         path = self._source(name) if "/" in name else name
         if self._must_exist and not find_program(path):
-            if found := next(candidates(path), None):
-                problem = (
-                    "it is a folder"
-                    if os.path.isdir(found)
-                    else "it is not executable; use chmod +x, or name its interpreter"
+            found = next(candidates(path), None)
+            if found and os.path.isdir(found):
+                raise LaunchError(f"cannot run {name}: it is a folder", NOT_EXECUTABLE)
+            if found:
+                raise LaunchError(
+                    f"cannot run {name}: it is not executable; use chmod +x, or name its interpreter", NOT_EXECUTABLE
                 )
-                raise LaunchError(f"cannot run {name}: {problem}", NOT_EXECUTABLE)
             hint = f"write ./{name} for the file in this folder" if os.path.isfile(name) else "check its name and PATH"
             raise LaunchError(f"cannot find the program {name or repr(name)}; {hint}", NOT_FOUND)
         return self.from_rank_folder(name) if "/" in name else name

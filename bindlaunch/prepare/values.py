@@ -12,6 +12,7 @@ from bindlaunch.policies.request import BindMap
 
 MAX_MAP_MIB = 1
 MAX_DURATION_S = 10 * 365 * 86400
+DECIMAL = r"[0-9]{0,12}\.?[0-9]{1,12}"
 UNIT_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 LIMITS = ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "rtprio", "stack")
 
@@ -55,14 +56,9 @@ def seconds(text: str) -> float:
     if clock := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])", text.strip()):
         days, hours, minutes, rest = (int(part or 0) for part in clock.groups())
         return ((days * 24 + hours) * 60 + minutes) * 60 + rest
-    parts = re.fullmatch(
-        r"(?:[0-9]{0,12}\.?[0-9]{1,12} ?(?:ms|s|min|m|h|d) ?){1,4}|[0-9]{0,12}\.?[0-9]{1,12}", text.strip()
-    )
-    total = (
-        sum(float(number) * UNIT_SECONDS[unit] for number, unit in re.findall(r"([0-9.]+) ?([a-z]*)", text))
-        if parts
-        else -1
-    )
+    total = -1.0
+    if re.fullmatch(rf"(?:{DECIMAL} ?(?:ms|s|min|m|h|d) ?){{1,4}}|{DECIMAL}", text.strip()):
+        total = sum(float(number) * UNIT_SECONDS[unit] for number, unit in re.findall(r"([0-9.]+) ?([a-z]*)", text))
     if not 0 <= total <= MAX_DURATION_S:
         raise InputError(f"{excerpt(text)} is not a time such as 30 (seconds), 90s, 5m, 1h30m or 1:30:00")
     return total

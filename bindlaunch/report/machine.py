@@ -116,8 +116,5 @@ def machine_matrix(topology: Topology) -> str:
     rows = [[name, "?" if location.node is None else location.node, *cells(location)] for name, location in origins]
     header = ["", "NODE", *(nic.label + ("" if nic.active else "(down)") for nic in nics)]
     legend = "each cell names the nearest thing that the two share; far: not even a socket; ?: unknown"
-    return (
-        table([header, *rows])
-        + (legend if nics else "there is no InfiniBand, RoCE, Omni-Path, EFA or Slingshot adapter")
-        + "\n"
-    )
+    none = "there is no InfiniBand, RoCE, Omni-Path, EFA or Slingshot adapter"
+    return f"{table([header, *rows])}{legend if nics else none}\n"

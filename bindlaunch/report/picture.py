@@ -41,12 +41,9 @@ class _Picture:
         sockets = [
             self._socket(number, cores) for number, cores in grouped(topology.cores, lambda core: core.socket).items()
         ]
-        elsewhere = {
-            thing.location.node for things in (topology.devices, topology.nics) for thing in things
-        } - self._shown
-        sockets += [
-            self._card("node unknown" if node is None else f"node {node}", self._things(node)) for node in elsewhere
-        ]
+        things: list[Device | Nic] = [*topology.devices, *topology.nics]
+        for node in {thing.location.node for thing in things} - self._shown:
+            sockets.append(self._card("node unknown" if node is None else f"node {node}", self._things(node)))
         body = flow(sockets, PAGE_WIDTH, 10)
         width = max(body.width, WIDE + 40)
         facts = [counted(len({core.socket for core in topology.cores}), "socket"), counted(len(topology.cores), "core")]
@@ -131,10 +128,9 @@ class _Picture:
         if not all(core.fast for core in topology.cores):
             lines.append("Round cores are slow ones.")
         with_cores = topology.sockets_by_node()
+        bare = [node for node in topology.nodes if node.id not in with_cores]
         for is_gpus, kind in ((True, "GPU memory"), (False, "memory only")):
-            if ids := [
-                node.id for node in topology.nodes if node.id not in with_cores and node.device_memory == is_gpus
-            ]:
+            if ids := [node.id for node in bare if node.device_memory == is_gpus]:
                 lines.append(f"Not drawn: node {format_ids(ids)}, {kind}.")
         return lines
 

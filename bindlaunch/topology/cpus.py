@@ -56,8 +56,10 @@ def _l3_caches(source: Source, cpus: list[int]) -> dict[int, int]:
     caches = f"{CPU}/cpu{cpus[0]}/cache"
     indexes = reversed(numbered(source.names(caches), "index"))
     index = next((index for index in indexes if source.read(f"{caches}/index{index}/level") == "3"), None)
+    if index is None:
+        return {}
     l3_of: dict[int, int] = {}
-    for cpu in cpus if index is not None else ():
+    for cpu in cpus:
         if cpu not in l3_of:
             folder = f"{CPU}/cpu{cpu}/cache/index{index}"
             for sharer in source.ids(f"{folder}/shared_cpu_list", f"{folder}/shared_cpu_map") or ():

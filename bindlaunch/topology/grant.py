@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import parse_ids, parse_mask, whole_number
 from bindlaunch.topology.model import Grant
 from bindlaunch.topology.source import Source
+
+Mount = tuple[str, str, list[str]]  # its root, its mount point and its controllers
 
 
 def read_grant(source: Source, online: frozenset[int], nodes: frozenset[int]) -> Grant:
@@ -30,7 +31,7 @@ class Cgroups:
     """Finds a process's cgroup folders, of version 1 or 2, wherever they are mounted."""
 
     def __init__(self, source: Source, process: str = "self") -> None:
-        self._mounts = list(_mounts(source))
+        self._mounts = _mounts(source)
         self._paths: dict[str, str] = {}  # by controller; version 2 has the empty name
         for line in (source.read(f"proc/{process}/cgroup") or "").splitlines():
             controllers, _, path = line.partition(":")[2].partition(":")
@@ -52,29 +53,28 @@ class Cgroups:
         return []
 
 
-def _mounts(source: Source) -> Iterator[tuple[str, str, list[str]]]:
-    """Yield root, mount point and controllers of each cgroup file system."""
-    rows = []
-    for line in (source.read("proc/self/mountinfo") or "").splitlines():
-        if " - cgroup" in line and len(fields := line.split()) >= 10:
-            rows.append((fields[3], fields[4], fields[fields.index("-") + 1], fields[-1]))
-    for line in [] if rows else (source.read("proc/mounts") or "").splitlines():
-        if len(fields := line.split()) >= 4 and fields[2] in ("cgroup", "cgroup2", "cpuset"):
-            rows.append(("/", fields[1], fields[2], f"{fields[2]},{fields[3]}"))
-    for root, mount_point, kind, options in rows:
-        yield root, mount_point.replace("\\040", " "), [""] if kind == "cgroup2" else options.split(",")
-    if not rows:
-        yield "/", "sys/fs/cgroup", [""]
-        for controller in ("cpu", "cpuset", "memory"):
-            yield "/", f"sys/fs/cgroup/{controller}", [controller]
+def _mounts(source: Source) -> list[Mount]:
+    """Return the cgroup file systems: those that the kernel lists, or else the usual ones."""
+    rows = [line.split() for line in (source.read("proc/self/mountinfo") or "").splitlines() if " - cgroup" in line]
+    if mounts := [_mount(row[3], row[4], row[row.index("-") + 1], row[-1]) for row in rows if len(row) >= 10]:
+        return mounts
+    rows = [line.split() for line in (source.read("proc/mounts") or "").splitlines()]
+    rows = [row for row in rows if len(row) >= 4 and row[2] in ("cgroup", "cgroup2", "cpuset")]
+    if mounts := [_mount("/", row[1], row[2], f"{row[2]},{row[3]}") for row in rows]:
+        return mounts
+    version_1 = [("/", f"sys/fs/cgroup/{controller}", [controller]) for controller in ("cpu", "cpuset", "memory")]
+    return [("/", "sys/fs/cgroup", [""]), *version_1]
+
+
+def _mount(root: str, mount_point: str, kind: str, options: str) -> Mount:
+    return root, mount_point.replace("\\040", " "), [""] if kind == "cgroup2" else options.split(",")
 
 
 def _cpuset(source: Source, folders: list[str], kind: str, allowed: frozenset[int]) -> frozenset[int]:
     for folder in folders:
         # An effective set has the parents' limits in it. Theirs leave out what they gave to a child partition.
-        if effective := source.ids(f"{folder}/cpuset.{kind}.effective") or source.ids(
-            f"{folder}/cpuset.effective_{kind}"
-        ):
+        effective = source.ids(f"{folder}/cpuset.{kind}.effective") or source.ids(f"{folder}/cpuset.effective_{kind}")
+        if effective:
             return allowed & effective
         allowed &= source.ids(f"{folder}/cpuset.{kind}") or source.ids(f"{folder}/{kind}") or allowed
     return allowed

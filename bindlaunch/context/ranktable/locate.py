@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 
 from bindlaunch.context.ranktable.table import RankTable, Server, normal_ip
-from bindlaunch.errors import InputError, excerpt
+from bindlaunch.errors import InputError, abridged, excerpt
 
 NAME_KEYS = ("pod_name", "server_name", "server_id")
 ADDRESS_KEYS = ("container_ip", "pod_ip", "host_ip", "server_ip", "host_nic_ip", "server_id")
@@ -55,6 +55,4 @@ def _short(name: str) -> str:
 
 
 def _listed(servers: Sequence[Server]) -> str:
-    return ", ".join(server.id for server in servers[:8]) + (
-        f" and {len(servers) - 8} more" if len(servers) > 8 else ""
-    )
+    return abridged([server.id for server in servers])

@@ -71,12 +71,10 @@ class _Reader:
         for place, raw in enumerate(self._objects(top, "server_list", "")):
             name = self._text(raw, "server_id", f"server_list[{place}]")
             where = f"server {name[:70]}"
-            entries = [
-                self._entry(
-                    device, self._number(device, "rank_id", f"{where}, device[{number}]"), f"{where}, device[{number}]"
-                )
-                for number, device in enumerate(self._objects(raw, "device", where))
-            ]
+            entries = []
+            for number, device in enumerate(self._objects(raw, "device", where)):
+                field = f"{where}, device[{number}]"
+                entries.append(self._entry(device, self._number(device, "rank_id", field), field))
             servers.append(self._server(name, entries, _without(raw, "server_id", "device")))
         self._count(top, "server_count", len(servers), "")
         return servers
@@ -122,21 +120,16 @@ class _Reader:
             networks.setdefault(name, []).append(self._entry(raw, self._number(raw, "rank_id", where), where))
         servers = []
         for name, entries in networks.items():
-            hosts: list[dict[int, Entry]] = [{}]
-            local_ids = {str(entry.extras.get("local_id")) for entry in entries}
-            spans_hosts = len(entries) > 8 and len(local_ids) == len(entries)
-            for entry in sorted(entries, key=lambda entry: entry.rank) if spans_hosts else ():
-                if entry.device_id in hosts[-1]:
-                    hosts.append({})
-                hosts[-1][entry.device_id] = entry
-            for number, own in enumerate([list(host.values()) for host in hosts] if spans_hosts else [entries]):
+            hosts = _by_host(entries)
+            for number, own in enumerate(hosts):
                 extras = {"host_ip": own[0].extras["host_ip"]} if "host_ip" in own[0].extras else {}
                 servers.append(self._server(f"{name}/{number}" if len(hosts) > 1 else name, own, extras))
         return servers
 
     def _super_pods(self, top: Json) -> dict[str, tuple[str, ...]]:
         pods: dict[str, tuple[str, ...]] = {}
-        for place, raw in enumerate(self._objects(top, "super_pod_list", "") if top.get("super_pod_list") else ()):
+        listed = self._objects(top, "super_pod_list", "") if top.get("super_pod_list") else []
+        for place, raw in enumerate(listed):
             name = self._text(raw, "super_pod_id", f"super_pod_list[{place}]")
             where = f"super pod {name[:70]}"
             if name in pods:
@@ -195,6 +188,18 @@ class _Reader:
 
     def _fail(self, where: str, problem: str) -> NoReturn:
         raise InputError(": ".join(filter(None, (self._path, where.strip(", "), problem))))
+
+
+def _by_host(entries: list[Entry]) -> list[list[Entry]]:
+    """A network may span hosts. The next one begins where a device id comes again."""
+    if len(entries) <= 8 or len({str(entry.extras.get("local_id")) for entry in entries}) < len(entries):
+        return [entries]
+    hosts: list[dict[int, Entry]] = [{}]
+    for entry in sorted(entries, key=lambda entry: entry.rank):
+        if entry.device_id in hosts[-1]:
+            hosts.append({})
+        hosts[-1][entry.device_id] = entry
+    return [list(host.values()) for host in hosts]
 
 
 def _without(raw: Json, *keys: str) -> Json:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from bindlaunch.context.ranktable.table import RankTable
 from bindlaunch.errors import InputError
@@ -14,7 +15,7 @@ FOURS_OF_THE_910 = ("0-3", "4-7", "0-1,4-5", "0,2,4,6", "0,3-4,7", "1-2,5-6", "1
 
 
 def checked(table: RankTable) -> RankTable:
-    for error in (*_repeats_and_gaps(table), *_super_pod_errors(table)):
+    if error := next(chain(_repeats_and_gaps(table), _super_pod_errors(table)), None):
         raise InputError(f"{table.path}: {error}")
     first_of_each_kind: dict[str, str] = {}
     for kind, text in _objections(table):
@@ -53,8 +54,8 @@ def _super_pod_errors(table: RankTable) -> Iterator[str]:
             elif member in pod_of:
                 yield f"super_pod_list: server {member} is in super pod {pod_of[member]} and in {pod}; keep one"
             pod_of[member] = pod
-    for server in table.servers if table.super_pods else ():
-        if server.id not in pod_of:
+    for server in table.servers:
+        if table.super_pods and server.id not in pod_of:
             yield f"super_pod_list: server {server.id} is in no super pod; add it to one"
 
 
@@ -89,13 +90,13 @@ def chip_warnings(table: RankTable, model: str | None) -> list[str]:
         wanted = "2.0" if name.startswith("950") else "1.0 or 1.2"
         warnings.append(f"{table.path}: version {table.version} does not fit the {model}, whose HCCL needs {wanted}")
     first_910 = name in ("910A", "910ProA", "910ProB", "910PremiumA")
-    for server in table.servers if first_910 or (not model and table.version in ("0.1", "1.0")) else ():
+    may_be_first_910 = not model and table.version in ("0.1", "1.0")
+    for server in table.servers:
         ids = [entry.device_id for entry in server.entries]
-        if not _connects_on_910(ids) and (first_910 or max(ids) < 8):
+        if (first_910 or (may_be_first_910 and max(ids) < 8)) and not _connects_on_910(ids):
             warnings.append(
-                f"{table.path}: server {server.id}, device_id: "
-                "on an Ascend 910 (not 910B or later) HCCL cannot connect "
-                f"{format_ids(ids)}; sets of four that it can are {' / '.join(FOURS_OF_THE_910)}"
+                f"{table.path}: server {server.id}, device_id: on an Ascend 910 (not 910B or later) HCCL cannot "
+                f"connect {format_ids(ids)}; sets of four that it can are {' / '.join(FOURS_OF_THE_910)}"
             )
             break
     if first_910 and not all(entry.device_ip for server in table.servers for entry in server.entries):

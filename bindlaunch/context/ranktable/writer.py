@@ -37,9 +37,8 @@ def merged(tables: Sequence[RankTable]) -> RankTable:
             homes[server.id] = table.path
     pod_place = {member: place for place, members in enumerate(pods.values()) for member in members}
     servers, rank = [], 0
-    for server in sorted(
-        (server for table in tables for server in table.servers), key=lambda s: pod_place.get(s.id, 0)
-    ):
+    in_order = [server for table in tables for server in table.servers]
+    for server in sorted(in_order, key=lambda server: pod_place.get(server.id, 0)):
         entries = tuple(entry._replace(rank=rank + step) for step, entry in enumerate(server.entries))
         servers.append(server._replace(entries=entries))
         rank += len(entries)

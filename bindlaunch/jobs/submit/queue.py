@@ -17,8 +17,10 @@ def queued_trials(submissions: str) -> set[str]:
     """Return the ids of the trials in array elements that are still waiting or running."""
     paths = glob.glob(os.path.join(glob.escape(submissions), "*", JOB_ID_FILE))
     folders = {read_text(path, "job id", 1).strip(): os.path.dirname(path) for path in paths}
+    if not folders:
+        return set()
     elements: dict[str, set[str]] = {}
-    for line in _squeue("--array", f"--user={os.getuid()}", "--format=%F %K") if folders else ():
+    for line in _squeue("--array", f"--user={os.getuid()}", "--format=%F %K"):
         job, _, index = line.partition(" ")
         elements.setdefault(job, set()).add(index.strip())
     return {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bindlaunch.errors import InputError, counted
 from bindlaunch.idlist import whole_number
+from bindlaunch.prepare.options import flag_of
 from bindlaunch.prepare.request import Options
 
 DEVICE_RESOURCES = ("gpu", "dcu", "npu", "hcu", "ascend")
@@ -33,10 +34,8 @@ def device_count(slurm: Options, launch: Options) -> int:
 
 def directives(slurm: Options, launch: Options, trials_at_once: int | None = None) -> dict[str, str | None]:
     """Return sbatch's options by name. Each node has one task, the launcher, unless MPI needs one for each rank."""
-    for name in launch.keys() & set(DECIDED_BY_SLURM):
-        raise InputError(
-            f"--{name.replace('_', '-')} has no place in a batch job, where Slurm decides it; leave it out"
-        )
+    if misplaced := launch.keys() & DECIDED_BY_SLURM:
+        raise InputError(f"{flag_of(min(misplaced))} has no place in a batch job, where Slurm decides it; leave it out")
     devices = device_count(slurm, launch)
     ranks = ranks_of(launch, devices, trials_at_once is not None) * (trials_at_once or 1)
     tasks = ranks if "mpi" in slurm else 1
@@ -92,8 +91,7 @@ def ranks_of(launch: Options, devices: int, packs_trials: bool) -> int:
         return 1  # a lone rank has all the devices, and the others count what they find
     if devices and (devices % (ranks * each) if packs_trials else devices != ranks * each):
         raise InputError(
-            f"{counted(ranks, 'rank')} of {counted(each, 'device')} would not "
-            f"fit the {devices} asked for on each node; "
-            "make them agree, or use --nproc-per-node auto"
+            f"{counted(ranks, 'rank')} of {counted(each, 'device')} would not fit the {devices} asked for on each "
+            "node; make them agree, or use --nproc-per-node auto"
         )
     return int(ranks)

@@ -58,9 +58,9 @@ def describe(file: JobFile, given: Given, target: Sequence[str]) -> Sweep:
         )
 
     def points() -> Iterator[Parameters]:
-        return (
-            random_points(file.axes, options["trials"], options.get("seed", 0)) if is_random else grid_points(file.axes)
-        )
+        if is_random:
+            return random_points(file.axes, options["trials"], options.get("seed", 0))
+        return grid_points(file.axes)
 
     def trials() -> Iterator[Trial]:
         for point in points():

@@ -80,10 +80,8 @@ def trial_words(
     """Return `start` and the trial's arguments, with the placeholders filled in."""
     parameters: Parameters = trial.parameters
     if rank and sweep.by_device:
-        parameters = {
-            **parameters,
-            **device_case(sweep.by_device, rank.devices[0].model if rank.devices else None, bool(rank.devices)),
-        }
+        model = rank.devices[0].model if rank.devices else None
+        parameters = {**parameters, **device_case(sweep.by_device, model, bool(rank.devices))}
     words = arguments(parameters, options.get("style", "space"), options.get("booleans", "flag"))
     if not any("{" in word for word in (*start, *words)):
         return [*start, *words]

@@ -56,8 +56,8 @@ def _result(trial: Trial, options: Options) -> Result:
     status = folder.observed_status()
     last = status["attempts"][-1] if status["attempts"] else {}
     metrics = dict(_from_file(folder.file(options.get("metrics_file", METRICS_FILE)), status["state"] == RUNNING))
-    for name, pattern in options.get("metric", ()) if last else ():
-        if (text := last_match(pattern, folder.file(last["log"]))) is not None:
+    for name, pattern in options.get("metric", ()):
+        if last and (text := last_match(pattern, folder.file(last["log"]))) is not None:
             metrics[name] = text if as_number(text) is None else as_number(text)
     return {
         "id": trial.id,

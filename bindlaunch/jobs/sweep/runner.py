@@ -60,10 +60,10 @@ def run_sweep(sweep: Sweep, beside_others: bool = False, earlier_failures: int =
     options, due = sweep.options, due_trials(sweep)
     placer = Placer(sweep._replace(count=len(due)), to_launch=True)
     lock_sweep(options["dir"], beside_others)
-    for warning in placer.whole.warnings if due else ():
-        say(warning)
     runner = _Runner(sweep, placer, earlier_failures)
     if due:
+        for warning in placer.whole.warnings:
+            say(warning)
         say(f"running {counted(len(due), 'trial')}, {len(placer.slots)} at a time, in {options['dir']}")
         with Progress(len(due), "trials") as progress:
             runner.run(iter(due), progress)

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from bindlaunch.errors import InputError, counted
+from bindlaunch.errors import InputError, abridged, counted
 from bindlaunch.idlist import format_ids, parse_ids, whole_number
 from bindlaunch.policies.environment import PLANNED_CPUS, PLANNED_DEVICES
 from bindlaunch.policies.nics import Closeness, closeness
@@ -172,7 +172,7 @@ def _sharing(ranks: Sequence[Audited], topology: Topology) -> Iterator[Finding]:
 
 
 def _names(ranks: Sequence[Audited]) -> str:
-    return ", ".join(rank.name for rank in ranks[:8]) + (f" and {len(ranks) - 8} more" if len(ranks) > 8 else "")
+    return abridged([rank.name for rank in ranks])
 
 
 def _pids(ranks: Sequence[Audited]) -> tuple[int, ...]:
