@@ -1,5 +1,6 @@
 import compileall
 import os
+import signal
 import sys
 
 import pytest
@@ -26,6 +27,10 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith(INHERITED)]:
         del os.environ[name]
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    # Started with & or nohup, we would hand these on ignored, and launchers rightly keep them so.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGQUIT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)
     compileall.compile_dir(ROOT / "bindlaunch", quiet=2)
 
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import PlacementError, counted
 from bindlaunch.idlist import format_ids
-from bindlaunch.policies.dealing import Homes, grouped
+from bindlaunch.policies.dealing import Homes, crowd, grouped
 from bindlaunch.policies.plan import Notes
 from bindlaunch.policies.request import BindMap, Placement
 from bindlaunch.policies.shares import Shares
@@ -80,11 +80,21 @@ def _seats(placement: Placement, shares: Shares, notes: Notes) -> list[Seat]:
         notes.warn(f"{ranks} ranks must share cores: this job may use {_describe(granted)}{limit}")
     # Without a device, a rank is at home where its share would lie.
     anchors = [cores or [granted[rank * len(granted) // ranks]] for rank, cores in enumerate(own)]
-    if policy == "l3":
-        return [_cache_seat(granted, cores, homes) for cores, homes in zip(anchors, shares.homes)]
     if policy == "off":
         return [Seat(granted, frozenset(homes), "not bound") for homes in _homes_or_anchors(shares, anchors)]
-    return _shared_seats(placement, shares, anchors, notes)
+    if policy == "l3":
+        seats = [_cache_seat(granted, cores, homes) for cores, homes in zip(anchors, shares.homes)]
+    else:
+        seats = _shared_seats(placement, shares, anchors, notes)
+    return [_within_scope(placement, shares, rank, seat) for rank, seat in enumerate(seats)]
+
+
+def _within_scope(placement: Placement, shares: Shares, local_rank: int, seat: Seat) -> Seat:
+    homes = shares.homes[local_rank]
+    cores = shares.in_scope(seat.cores, homes) if homes else seat.cores
+    if not cores:
+        raise _none_near(f"--scope {placement.scope}", placement.scope, local_rank, shares.granted)
+    return seat if len(cores) == len(seat.cores) else _seat(cores, f"{seat.reason}, within --scope {placement.scope}")
 
 
 def _own_seats(own: list[list[Core]], homes_of: list[Homes], notes: Notes) -> list[Seat]:
@@ -100,14 +110,14 @@ def _shared_seats(placement: Placement, shares: Shares, anchors: list[list[Core]
         domain, areas = "socket", [_on_sockets(shares, homes, cores) for homes, cores in zip(shares.homes, anchors)]
     else:
         domain, by_node = "node", grouped(granted, lambda core: core.node)
-        nodes_of = [dict.fromkeys(homes or [None]) for homes in homes_of]
+        nodes_of: list[Iterable[int | None]] = [dict.fromkeys(homes or [None]) for homes in homes_of]
+        may_roam = placement.cpu == "auto" and placement.scope in ("auto", "machine") and shares.divides_grant
+        if may_roam and any(shares.homes):
+            nodes_of = [[node] for node in crowd(granted, shares.homes, shares.distances)]
         areas = [[core for node in nodes for core in by_node.get(node, ())] for nodes in nodes_of]
-    for option, value in (("cpu", placement.cpu), ("scope", placement.scope), ("share", placement.share)):
-        if value in ("node", "socket", "device") and [] in areas:
-            raise PlacementError(
-                f"--{option} {value}: this job has no core on the {domain} of local rank {areas.index([])}'s device, "
-                f"only {_describe(granted)}; leave the option out to get the nearest"
-            )
+    if [] in areas and (placement.cpu == domain or placement.share == "device"):
+        option = f"--cpu {domain}" if placement.cpu == domain else "--share device"
+        raise _none_near(option, domain, areas.index([]), granted)
     return [_area_seat(domain, area, homes, shares, notes) for area, homes in zip(areas, homes_of)]
 
 
@@ -164,6 +174,13 @@ def _describe(cores: list[Core]) -> str:
 
 def _limit(placement: Placement) -> str:
     return f"--scope {placement.scope}" if placement.scope in ("node", "socket") else f"--share {placement.share}"
+
+
+def _none_near(option: str, domain: str, local_rank: int, granted: list[Core]) -> PlacementError:
+    return PlacementError(
+        f"{option}: this job has no core on the {domain} of local rank {local_rank}'s device, "
+        f"only {_describe(granted)}; leave the option out to get the nearest"
+    )
 
 
 def _shortage(placement: Placement, granted: list[Core], shares: list[list[Core]]) -> PlacementError:

@@ -77,6 +77,25 @@ def deal(cores: Sequence[Core], homes: Sequence[Homes], distances: Distances) ->
     return _carve(by_node, counts)
 
 
+def crowd(cores: Sequence[Core], homes: Sequence[Homes], distances: Distances) -> list[int | None]:
+    """Return a node for each of more claimants than there are cores: near its homes, and no node overcrowded."""
+    sizes, seated = Counter(core.node for core in cores), Counter[Optional[int]]()
+    order = list(sizes)
+    nearest_first = sorted(
+        (distances.key(nodes, node), claimant, place)
+        for claimant, nodes in enumerate(homes)
+        for place, node in enumerate(order)
+    )
+    chosen: dict[int, int | None] = {}
+    for per_core in (len(homes) // len(cores), len(homes) // len(cores) + 1):
+        for _, claimant, place in nearest_first:
+            node = order[place]
+            if claimant not in chosen and seated[node] < per_core * sizes[node]:
+                chosen[claimant] = node
+                seated[node] += 1
+    return [chosen[claimant] for claimant in range(len(homes))]
+
+
 def split(cores: Sequence[Core], parts: int) -> list[list[Core]]:
     """Cut into parts that differ by at most one core, on as many socket, node and cache borders as that allows."""
     if parts == 1:

@@ -22,15 +22,26 @@ class Shares:
         self.granted = granted
         self.distances = Distances(topology)
         self.homes = [self._homes(*(device.location.node for device in held)) for held in devices]
+        self._is_whole = len(granted) >= WHOLE_MACHINE * len(topology.cores)
+        # Where a device's address is unknown, its physical id still tells it from other jobs' devices.
+        self._are_located = all(device.location.pci for held in devices for device in held)
+        self._cards: dict[object, Homes] = dict.fromkeys(range(len(topology.cards)), ())
+        if self._are_located:
+            self._cards = {card.pci: self._homes(card.node) for card in topology.cards}
+
+    @property
+    def divides_grant(self) -> bool:
+        """Say whether all of the grant is the job's own, and not each device's part of the machine."""
+        share = self._placement.share
+        on_cards = all(held and all(self._card_of(device) in self._cards for device in held) for held in self._devices)
+        return not on_cards or share == "grant" or (share == "auto" and not self._is_whole)
 
     def exclusive(self, notes: Notes) -> list[list[Core]]:
         """Return cores for each rank that no other has. A rank for which they do not suffice has too few or none."""
         placement = self._placement
-        whole = len(self.granted) >= WHOLE_MACHINE * len(self._topology.cores)
-        on_cards = all(held and all(device.location.pci for device in held) for held in self._devices)
-        if not on_cards or placement.share == "grant" or (placement.share == "auto" and not whole):
+        if self.divides_grant:
             return self._sized(self._of_grant())
-        own = self._of_devices(whole)
+        own = self._of_devices()
         shares = self._sized(own if placement.cores_per_rank else self._up_to_quota(own, notes))
         if not all(shares) and placement.share == "auto":
             shares = self._sized(self._of_grant())
@@ -49,8 +60,19 @@ class Shares:
             )
         return shares
 
+    def in_scope(self, cores: Sequence[Core], homes: Homes) -> list[Core]:
+        """Return those of the cores that --scope allows a rank with these homes."""
+        scope = self._placement.scope
+        if scope not in ("node", "socket"):
+            return list(cores)
+        pools = {self._pool(scope, node) for node in homes}
+        return [core for core in cores if self._pool(scope, core.node, core.socket) in pools]
+
     def _homes(self, *nodes: int | None) -> Homes:
         return tuple(home for home in map(self.distances.home, nodes) if home is not None)
+
+    def _card_of(self, device: Device) -> object:
+        return device.location.pci if self._are_located else device.physical_id
 
     def _of_grant(self) -> list[list[Core]]:
         scope = self._placement.scope
@@ -64,27 +86,25 @@ class Shares:
             shares[rank] += cores
         return shares
 
-    def _of_devices(self, whole: bool) -> list[list[Core]]:
+    def _of_devices(self) -> list[list[Core]]:
         """Deal to every card of the machine, used or not, so that jobs on different cards never meet."""
-        cards, scope = self._topology.cards, self._placement.scope
-        homes = [self._homes(card.node) for card in cards]
+        homes, scope = list(self._cards.values()), self._placement.scope
         if scope == "auto":
             scope = "socket" if any(homes) else "machine"
-        dealt = self._within(scope, self.granted if whole else list(self._topology.cores), homes)
+        dealt = self._within(scope, self.granted if self._is_whole else list(self._topology.cores), homes)
         granted = {cpu: core for core in self.granted for cpu in core.cpus}
         of_card = {
-            card.pci: list(dict.fromkeys(granted[cpu] for core in cores for cpu in core.cpus if cpu in granted))
-            for card, cores in zip(cards, dealt)
+            card: list(dict.fromkeys(granted[cpu] for core in cores for cpu in core.cpus if cpu in granted))
+            for card, cores in zip(self._cards, dealt)
         }
-        home_of = {card.pci: home for card, home in zip(cards, homes)}
-        users: dict[tuple[str | None, int, int], list[int]] = {}
+        users: dict[tuple[object, int, int], list[int]] = {}
         for rank, held in enumerate(self._devices):
             for device in held:
-                users.setdefault((device.location.pci, device.parts, device.part), []).append(rank)
+                users.setdefault((self._card_of(device), device.parts, device.part), []).append(rank)
         shares: list[list[Core]] = [[] for _ in self._devices]
-        for (pci, parts, part), ranks in users.items():
-            home = [home_of[pci]]
-            of_part = deal(of_card[pci], home * parts, self.distances)[part]
+        for (card, parts, part), ranks in users.items():
+            home = [self._cards[card]]
+            of_part = deal(of_card[card], home * parts, self.distances)[part]
             for rank, cores in zip(ranks, deal(of_part, home * len(ranks), self.distances)):
                 shares[rank] += cores
         return shares
@@ -146,17 +166,14 @@ class Shares:
 
     def _widened(self, shares: list[list[Core]], wanted: int) -> list[list[Core]]:
         """Add the nearest idle cores that the scope allows, the same number to each rank if they run short."""
-        scope, taken = self._placement.scope, {core for share in shares for core in share}
+        taken = {core for share in shares for core in share}
         level = min(wanted, len(self.granted) // len(shares))
         widened = []
         for share, homes in zip(shares, self.homes):
             added = []
             if len(share) < level:
                 near = homes or self._homes(*(core.node for core in share[:1]))
-                idle = [core for core in self.granted if core not in taken]
-                if scope in ("node", "socket"):
-                    pools = {self._pool(scope, node) for node in near}
-                    idle = [core for core in idle if self._pool(scope, core.node, core.socket) in pools]
+                idle = self.in_scope([core for core in self.granted if core not in taken], near)
                 added = self._best_first(idle, near)[: level - len(share)]
                 taken.update(added)
             widened.append(share + added)

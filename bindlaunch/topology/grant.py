@@ -36,8 +36,9 @@ class Cgroups:
         for line in (source.read(f"proc/{process}/cgroup") or "").splitlines():
             controllers, _, path = line.partition(":")[2].partition(":")
             self._paths.update(dict.fromkeys(controllers.split(","), path))
-        if not self._paths and (path := source.read(f"proc/{process}/cpuset") or ""):
-            self._paths = {"cpuset": path, "": path}
+        if not self._paths:
+            path = source.read(f"proc/{process}/cpuset") or "/"
+            self._paths = {"cpuset": path, "": path, "cpu": "/"}
 
     def folders(self, controller: str) -> list[str]:
         """Return the process's own folder first, then each parent's as far as they are mounted."""
@@ -62,8 +63,8 @@ def _mounts(source: Source) -> list[Mount]:
     rows = [row for row in rows if len(row) >= 4 and row[2] in ("cgroup", "cgroup2", "cpuset")]
     if mounts := [_mount("/", row[1], row[2], f"{row[2]},{row[3]}") for row in rows]:
         return mounts
-    version_1 = [("/", f"sys/fs/cgroup/{controller}", [controller]) for controller in ("cpu", "cpuset", "memory")]
-    return [("/", "sys/fs/cgroup", [""]), *version_1]
+    version_1 = [name for name in ("cpu", "cpuset", "memory") if source.is_folder(f"sys/fs/cgroup/{name}")]
+    return [("/", f"sys/fs/cgroup/{name}", [name]) for name in ("", *version_1)]
 
 
 def _mount(root: str, mount_point: str, kind: str, options: str) -> Mount:

@@ -160,3 +160,22 @@ def test_ranks_spread_over_cards_before_they_share_one_through_its_virtual_funct
     machine.links[f"{function}/infiniband/mlx5_1/device"] = "../.."
     machine.having({f"{function}/numa_node": 0, f"{function}/infiniband/mlx5_1/ports/1/state": "4: ACTIVE"})
     assert adapters(machine, 3) == ["mlx5_0:1", "mlx5_2:1", "mlx5_1:1"]
+
+
+def test_ranks_that_outnumber_a_narrow_grants_cores_still_use_all_of_them():
+    plan = dgx_a100().granted("10-16").plan(8)
+    assert sorted(cpus_of(plan)) == ["10-15"] * 6 + ["16"] * 2
+
+
+def test_jobs_on_npus_of_unknown_place_share_no_core():
+    machine = atlas().lacking("commands/")
+    plans = [machine.plan(1, {"ASCEND_RT_VISIBLE_DEVICES": str(number)}) for number in range(8)]
+    assert [cpus_of(plan) for plan in plans] == [[f"{4 * number}-{4 * number + 3}"] for number in range(8)]
+
+
+def test_an_explicit_scope_holds_with_every_cpu_policy():
+    assert cpus_of(dgx_a100().plan(1, cpu="socket", scope="node")) == ["48-63,176-191"]
+    assert cpus_of(dgx_a100().granted("0-2").plan(4, scope="socket")) == ["0-2"] * 4
+    for policy in ("l3", "auto"):
+        with pytest.raises(PlacementError, match="--scope node: this job has no core on the node"):
+            dgx_a100().granted("64-127").plan(2, cpu=policy, scope="node")

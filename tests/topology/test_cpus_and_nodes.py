@@ -130,3 +130,9 @@ def test_a_folder_gives_the_model_that_its_files_describe():
 def test_a_tree_without_cpus_is_refused():
     with pytest.raises(InputError, match="describes no CPU"):
         Machine().lacking(CPU).probe()
+
+
+def test_cgroup_files_count_without_a_list_of_the_processs_cgroups():
+    files = {"sys/fs/cgroup/cpuset.cpus.effective": "0-3", "sys/fs/cgroup/cpu.max": "200000 100000"}
+    grant = Machine().having(files).probe().grant
+    assert (sorted(grant.cpus), grant.cpu_quota) == ([0, 1, 2, 3], 2)

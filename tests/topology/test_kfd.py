@@ -107,3 +107,26 @@ def test_with_two_vendors_the_choice_is_said_and_can_be_changed():
 def test_without_the_driver_the_bus_order_is_assumed_and_said():
     topology = amd().lacking(KFD).probe()
     assert buses(topology.devices) == sorted(ORDER) and "KFD" in topology.notes[0]
+
+
+@pytest.mark.parametrize("pci_class", ["0300", "0380"])
+def test_an_integrated_gpu_without_a_driver_loses_to_a_real_card(pci_class):
+    machine = Machine()
+    machine.pci(0x01, "10de:2684", "0300", 0)
+    machine.pci(0x11, "1002:164e", pci_class, 0)
+    topology = machine.probe()
+    assert ([device.vendor for device in topology.devices], topology.notes) == (["nvidia"], ())
+
+
+def test_without_the_kfd_tree_only_cards_whose_files_open_count():
+    machine = amd().lacking(KFD, "renderD128", "renderD130")
+    machine.having(
+        {f"{machine.folder_of(f'0000:{bus:02x}:00.0')}/drm/renderD{128 + n}/dev": "" for n, bus in enumerate(ORDER)}
+    )
+    assert buses(machine.probe().devices) == [0x26, 0x43]
+    assert machine.lacking("dev/kfd").probe().devices == ()
+
+
+def test_the_bus_says_whose_card_it_is_whatever_kfd_reports():
+    topology = Machine().kfd(0x10, 0, ids="1d94:54b7", vendor_id=0x1002).probe()
+    assert ([device.vendor for device in topology.devices], topology.notes) == (["hygon"], ())

@@ -156,3 +156,23 @@ def test_what_mig_hides_is_said():
     machine.having({"proc/driver/nvidia/capabilities/gpu0/mig/gi1/access": ""})
     for topology in (machine.probe(), machine.probe(CUDA_VISIBLE_DEVICES=f"{MIG(1)},{MIG(2)}")):
         assert "--isolate-devices" in topology.notes[0]
+
+
+def test_a_card_that_the_driver_passed_over_is_no_device_and_keeps_no_cores():
+    machine = four_gpus().having({"dev/nvidia4": ""})
+    machine.pci(0x15, "10de:20b2", "0302", 0)
+    topology = machine.probe()
+    assert (buses(topology.devices), len(topology.cards), topology.notes) == ([0x10, 0x20, 0x30, 0x40], 4, ())
+
+
+def test_without_a_driver_no_gpu_can_be_used_and_that_is_said():
+    topology = four_gpus().lacking("dev/", "proc/driver").having({"dev/null": ""}).probe()
+    assert topology.devices == () and "no NVIDIA driver" in topology.notes[0]
+
+
+@pytest.mark.parametrize("tool", [{}, nvml((0x10, 0, MIG(1), MIG(2)), (0x20, 1), (0x30, 2), (0x40, 3))])
+def test_mig_ids_of_the_old_form_divide_their_cards_share(tool):
+    instances = {f"proc/driver/nvidia/capabilities/gpu0/mig/gi{number}/access": "" for number in (1, 5)}
+    machine = four_gpus().having({**instances, **tool})
+    plans = [machine.plan(1, {"CUDA_VISIBLE_DEVICES": f"MIG-{gpu_uuid(0)}/{number}/0"}) for number in (1, 5)]
+    assert [plan.ranks[0].cpus for plan in plans] == [(4, 12), (5, 13)]

@@ -49,7 +49,7 @@ def find_accelerators(source: Source, pci: PciTree, env: Mapping[str, str], want
     """Return one vendor's devices: those asked for, or the likeliest to be meant for computing."""
     if wanted == "none":
         return Found()
-    cards = [card for card in pci.cards() if card.driver not in FOREIGN_DRIVERS]
+    cards = _in_service(pci.cards())
     device_files = source.names("dev")
     results: dict[str, Found] = {}
     for vendor, (module, vendor_id, device_file) in VENDORS.items():
@@ -60,11 +60,12 @@ def find_accelerators(source: Source, pci: PciTree, env: Mapping[str, str], want
             results[vendor] = import_module(f"{__name__}.{module}").discover(Search(vendor, source, pci, own, env))
     headless = {card.address for card in cards if card.pci_class != VGA}
 
-    def merit(vendor: str) -> tuple[bool, bool, bool, int, int]:
+    def merit(vendor: str) -> tuple[bool, bool, bool, int, bool]:
         found = results[vendor]
         real = bool(found.devices or found.cards) and not found.integrated
         computes = any(card.pci in headless for card in found.cards)
-        return real, bool(found.devices), computes, len(found.devices), len(found.notes)
+        # Notes cast doubt on devices that were found, and explain why none was.
+        return real, bool(found.devices), computes, len(found.devices), bool(found.notes) != bool(found.devices)
 
     ranked = sorted(results, key=merit, reverse=True)
     best = results[ranked[0]] if ranked else Found()
@@ -76,3 +77,10 @@ def find_accelerators(source: Source, pci: PciTree, env: Mapping[str, str], want
         note = f"using the {ranked[0]} devices, not the {' or '.join(others)} ones; choose with --vendor"
         best = best._replace(notes=(*best.notes, note))
     return best
+
+
+def _in_service(cards: list[Card]) -> list[Card]:
+    """Leave out the cards that no job can use: a foreign driver's, and those that their vendor's has passed over."""
+    cards = [card for card in cards if card.driver not in FOREIGN_DRIVERS]
+    with_driver = {card.vendor_id for card in cards if card.driver}
+    return [card for card in cards if card.driver or card.vendor_id not in with_driver]

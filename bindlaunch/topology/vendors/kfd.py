@@ -8,15 +8,20 @@ from typing import NamedTuple
 
 from bindlaunch.idlist import numbered, whole_number
 from bindlaunch.topology.model import Device, Runtime
-from bindlaunch.topology.pci import DEVICES, VGA
+from bindlaunch.topology.pci import DEVICES, VGA, Card
+from bindlaunch.topology.source import Source
 from bindlaunch.topology.vendors import VENDORS, Found, Search
 from bindlaunch.topology.vendors.visibility import by_uuid, cut_short
 
 NODES = "sys/class/kfd/kfd/topology/nodes"
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 SERVER_VGA_CHIPS = (0x4752, 0x5159, 0x515E)  # Rage XL, Radeon 7000, ES1000
-# gfx_target_version of the GPUs built into Ryzen processors
+# The GPUs built into Ryzen processors, by KFD's gfx_target_version and by PCI device id
 INTEGRATED_TARGETS = (90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110501, 110502, 110503)
+INTEGRATED_CHIPS = (
+    0x1114, 0x13C0, 0x1506, 0x150E, 0x1586, 0x15BF, 0x15C8, 0x15D8, 0x15DD, 0x15E7, 0x1636, 0x1638, 0x164C, 0x164E,
+    0x1681, 0x1900, 0x1901,
+)  # fmt: skip
 MODELS = {
     0x738C: "MI100", 0x740F: "MI210", 0x7408: "MI250X", 0x740C: "MI250", 0x74A0: "MI300A", 0x74A1: "MI300X",
     0x74A2: "MI308X", 0x74A5: "MI325X", 0x74B5: "MI300X VF",
@@ -40,13 +45,12 @@ def discover(search: Search) -> Found:
         gpus = _from_kfd(search)
     else:
         cards = [card for card in cards if card.pci_class != VGA] or cards
-        gpus = [Gpu(card.address, card.device_id, vendor_id) for card in cards]
-        if gpus:
+        gpus = [_from_bus(search.source, card) for card in cards]
+        if any(gpu.opens for gpu in gpus):
             notes.append(
                 f"the KFD driver's list of {search.vendor} devices is missing; assuming the order of the PCI bus"
             )
-    on_bus = {card.address for card in cards}
-    ours = [gpu for gpu in gpus if gpu.address in on_bus or gpu.vendor_id == vendor_id]
+    ours = [gpu for gpu in gpus if gpu.vendor_id == vendor_id]
     wanted = {gpu.address for gpu in [gpu for gpu in ours if not gpu.integrated] or ours}
     parts = Counter(gpu.address for gpu in gpus)
     devices = []
@@ -68,6 +72,13 @@ def discover(search: Search) -> Found:
     )
 
 
+def _from_bus(source: Source, card: Card) -> Gpu:
+    minors = numbered(source.names(f"{DEVICES}/{card.address}/drm"), "renderD")
+    has_driver = source.opens("dev/kfd") or source.opens("dev/mkfd")
+    opens = has_driver and all(source.opens(f"dev/dri/renderD{minor}") for minor in minors)
+    return Gpu(card.address, card.device_id, card.vendor_id, None, opens, card.device_id in INTEGRATED_CHIPS)
+
+
 def _from_kfd(search: Search) -> list[Gpu]:
     source, gpus = search.source, []
     for node in numbered(source.names(NODES)):
@@ -82,15 +93,15 @@ def _from_kfd(search: Search) -> list[Gpu]:
         if not any(card.address == address for card in search.cards):
             address = f"{slot}.0"
         unique_id, minor = fields.get("unique_id"), fields.get("drm_render_minor")
+        integrated = bool(fields.get("cpu_cores_count")) or fields.get("gfx_target_version") in INTEGRATED_TARGETS
         gpus.append(
             Gpu(
                 address,
                 fields.get("device_id"),
-                fields.get("vendor_id"),
+                source.integer(f"{DEVICES}/{address}/vendor", 16) or fields.get("vendor_id"),
                 f"GPU-{unique_id:016x}".removesuffix("00000000") if unique_id else None,
                 opens=minor is None or source.opens(f"dev/dri/renderD{minor}"),
-                integrated=bool(fields.get("cpu_cores_count"))
-                or fields.get("gfx_target_version") in INTEGRATED_TARGETS,
+                integrated=integrated,
             )
         )
     return gpus

@@ -74,12 +74,12 @@ def _usable(source: Source, gpus: list[Gpu], value: str, notes: list[str]) -> li
             return []
         usable, doubt = [], ""  # a container without GPUs, or device files that the first user has yet to create
     else:
-        usable, doubt = gpus, "no NVIDIA driver is loaded; counting every GPU on the PCI bus"
+        usable, doubt = [], "no NVIDIA driver is loaded, so the GPUs on the PCI bus cannot be used"
     if doubt is None and "MIG-" in value:
         doubt = "it is unknown where the MIG devices sit"
     if doubt is None and "GPU-" in value and not all(gpu.uuid for gpu in usable):
         doubt = f"the UUIDs in {VARIABLE} cannot be matched to GPUs"
-    if doubt is None and not _has_mig_devices(source, usable):
+    if doubt is None and not any(_mig_instances(source, gpu) for gpu in usable):
         return usable
     try:
         return ask_nvml(source)
@@ -89,9 +89,15 @@ def _usable(source: Source, gpus: list[Gpu], value: str, notes: list[str]) -> li
         return usable
 
 
-def _has_mig_devices(source: Source, gpus: list[Gpu]) -> bool:
-    folders = (f"{DRIVER}/capabilities/gpu{gpu.minor}/mig" for gpu in gpus if gpu.minor is not None)
-    return any(source.is_folder(f"{folder}/{name}") for folder in folders for name in source.names(folder))
+def _mig_instances(source: Source, gpu: Gpu) -> list[int]:
+    folder = f"{DRIVER}/capabilities/gpu{gpu.minor}/mig"
+    return [number for number in numbered(source.names(folder), "gi") if source.is_folder(f"{folder}/gi{number}")]
+
+
+def _instance_of(source: Source, gpu: Gpu, entry: str) -> tuple[int, int]:
+    """Return the place of MIG-GPU-<uuid>/<instance>/<compute instance> among its GPU's instances, and their count."""
+    instances, wanted = _mig_instances(source, gpu), whole_number(entry.partition("/")[2].partition("/")[0])
+    return (instances.index(wanted), len(instances)) if wanted in instances else (0, 1)
 
 
 def ask_nvml(source: Source) -> list[Gpu]:
@@ -99,7 +105,9 @@ def ask_nvml(source: Source) -> list[Gpu]:
     gpus = []
     for line in source.output(["nvml"], [sys.executable, script]).splitlines():
         if len(fields := line.split("\t")) >= 3:
-            gpus.append(Gpu(normal_address(fields[0]), fields[1], fields[2], slices=tuple(fields[3:])))
+            address = normal_address(fields[0])
+            minor = _from_procfs(source, address).minor if address else None
+            gpus.append(Gpu(address, fields[1], fields[2], minor, slices=tuple(fields[3:])))
     return sorted(gpus, key=lambda gpu: bus_order(gpu.address))
 
 
@@ -123,6 +131,8 @@ def _visible(search: Search, gpus: list[Gpu], value: str | None) -> list[Device]
             return []
         chosen.add(key)
         parts = len(gpu.slices) if entry.startswith("MIG-") and gpu.slices else 1
+        if entry.startswith("MIG-GPU-"):
+            part, parts = _instance_of(search.source, gpu, entry)
         selector = entry if entry.startswith(("GPU-", "MIG-")) else str(key)
         location = search.pci.locate(gpu.address)
         devices.append(Device(len(devices), search.vendor, location, selector, gpu.model, part=part, parts=parts))
@@ -134,7 +144,7 @@ def _match(entry: str, gpus: list[Gpu]) -> tuple[int | str, Gpu, int] | None:
     uuids = [gpu.uuid for gpu in gpus]
     if entry.startswith("MIG-GPU-"):
         parents = by_uuid(entry[4:].partition("/")[0], uuids)
-        return entry, gpus[parents[0]]._replace(slices=()) if len(parents) == 1 else Gpu(None), 0
+        return entry, gpus[parents[0]] if len(parents) == 1 else Gpu(None), 0
     if entry.startswith("MIG-"):
         slices = [(gpu, part) for gpu in gpus for part in by_uuid(entry, gpu.slices)]
         if len(slices) == 1:
