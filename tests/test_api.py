@@ -7,7 +7,7 @@ import pytest
 import bindlaunch
 from tests.support import needs
 from tests.support.machines import dgx_a100
-from tests.support.running import RANK, call, lines, output, planned, read, wait_for, wait_for_files, write
+from tests.support.running import PATIENCE_S, RANK, call, lines, output, planned, read, wait_for, wait_for_files, write
 
 
 def test_the_public_names():
@@ -92,3 +92,22 @@ def test_the_ranks_have_their_grace_when_the_caller_is_terminated(jobs):
     wait_for_files("ready.*", 1)
     caller.terminate()
     wait_for_files("saved.0", 1)
+
+
+def test_the_status_reaches_a_caller_that_ignores_its_children():
+    code = (
+        "import bindlaunch, signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN); "
+        "print(bindlaunch.run(bindlaunch.make_plan(['sh', '-c', 'exit 7'])))"
+    )
+    assert output(call(sys.executable, "-c", code)) == "7\n"
+
+
+def test_an_exception_stops_the_job_of_a_caller_that_ignores_ctrl_c(jobs):
+    code = (
+        "import bindlaunch, signal, sys; signal.signal(2, signal.SIG_IGN); signal.signal(15, lambda *_: sys.exit(3)); "
+        f"bindlaunch.run(bindlaunch.make_plan(['{RANK}', 'ready', 'forever']))"
+    )
+    caller = jobs.popen(sys.executable, "-c", code)
+    wait_for_files("ready.*", 1)
+    caller.terminate()
+    assert caller.wait(PATIENCE_S) == 3

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Sequence
 
 from bindlaunch import processes
-from bindlaunch.context.model import MAX_LOCAL_RANKS, Task
+from bindlaunch.context.model import LOOPBACK, MAX_LOCAL_RANKS, Task
 from bindlaunch.errors import InputError, LaunchError
 from bindlaunch.idlist import format_ids
 from bindlaunch.launch import kernel
 from bindlaunch.messages import say
-from bindlaunch.policies.environment import PLANNED_CPUS, PLANNED_DEVICES
+from bindlaunch.policies.environment import BEFORE_BINDING, PLANNED_CPUS, PLANNED_DEVICES
 from bindlaunch.policies.plan import RankPlan
 from bindlaunch.prepare import values
 from bindlaunch.prepare.launch import prepare
@@ -29,7 +29,6 @@ _BINDING_VARIABLES = (
     *VISIBILITY_VARIABLES, PLANNED_CPUS, PLANNED_DEVICES, "CUDA_DEVICE_ORDER", "DEVICE_ID", "OMP_NUM_THREADS",
     "UCX_NET_DEVICES", "OMPI_MCA_btl_openib_if_include", "FI_CXI_DEVICE_NAME", "NCCL_IB_HCA",
 )  # fmt: skip
-_BEFORE_BINDING = "BINDLAUNCH_BEFORE_BINDING"
 
 
 def bind(local_rank: int | None = None, local_size: int | None = None, **options: object) -> RankPlan:
@@ -39,6 +38,7 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
     """
     require_linux()
     given, task = as_given(options, _OPTIONS), None
+    given["master_addr"] = LOOPBACK  # none is passed on, so none has to be found
     if local_size is not None:
         local_size = _count("local_size", local_size, 1, MAX_LOCAL_RANKS)
         given["nproc_per_node"] = str(local_size)
@@ -60,7 +60,7 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
         kernel.memory_policy_setter(*rank.memory)()
         with contextlib.suppress(OSError):  # pages that cannot move still work where they are
             kernel.move_pages(launch.topology.grant.memory_nodes - set(rank.memory.nodes), rank.memory.nodes)
-    os.environ.update({**changes, _BEFORE_BINDING: json.dumps(before)})
+    os.environ.update({**changes, BEFORE_BINDING: json.dumps(before)})
     torch = sys.modules.get("torch")
     if torch and "OMP_NUM_THREADS" in changes:  # it read the variable when it was imported
         torch.set_num_threads(int(changes["OMP_NUM_THREADS"]))
@@ -76,8 +76,8 @@ def _count(name: str, value: object, lowest: int, highest: int) -> int:
 
 def _undo_binding() -> None:
     """Start again from what the first call found: a rank that was spawned by a bound one has inherited its share."""
-    if _BEFORE_BINDING in os.environ and format_ids(os.sched_getaffinity(0)) == os.environ.get(PLANNED_CPUS):
-        before = json.loads(os.environ.pop(_BEFORE_BINDING))
+    if BEFORE_BINDING in os.environ and format_ids(os.sched_getaffinity(0)) == os.environ.get(PLANNED_CPUS):
+        before = json.loads(os.environ.pop(BEFORE_BINDING))
         _bind_threads(before["cpus"])
         for name, value in before["env"].items():
             os.environ.pop(name, None)

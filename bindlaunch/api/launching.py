@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -68,33 +70,48 @@ def run(plan: Plan, **options: object) -> int:
     # A launcher takes over its process's signals and children, so it gets a process of its own.
     home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     code = f"import sys; sys.path[0] = {home!r}; from {__name__} import _launcher; _launcher({os.getpid()})"
-    receive, send = os.pipe()
-    with open(send, "wb") as orders:
-        launcher = subprocess.Popen(
-            [sys.executable, "-c", code, str(receive)], pass_fds=[receive], start_new_session=True
-        )
-        os.close(receive)
-        pickle.dump((plan, supervision), orders)
-    try:
-        return exit_status(launcher.wait())
-    except BaseException:
-        launcher.send_signal(signal.SIGINT)
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            command = [sys.executable, "-c", code, str(theirs.fileno())]
+            launcher = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         try:
-            launcher.wait()
-        finally:
-            launcher.kill()
-        raise
+            ours.sendall(pickle.dumps((plan, supervision)))
+            returncode = launcher.wait()
+        except BaseException as error:
+            _stop(launcher, signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
+            raise
+        # A caller that ignores SIGCHLD is told 0 of every child, so the launcher says its status itself.
+        with contextlib.suppress(OSError, IndexError):
+            return ours.recv(1, socket.MSG_DONTWAIT)[0]
+        return exit_status(returncode or -signal.SIGKILL)
+
+
+def _stop(launcher: subprocess.Popen[bytes], number: int) -> None:
+    launcher.send_signal(number)
+    try:
+        launcher.wait()
+    finally:
+        launcher.kill()
 
 
 def _launcher(caller: int) -> None:
     from bindlaunch.launch.start import supervise
 
+    # These are how the caller stops us, even one that ignores them.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
     kernel.stop_with_parent()
-    if os.getppid() == caller:
-        with open(int(sys.argv[1]), "rb") as orders:
-            plan, supervision = pickle.load(orders)
-        try:
-            sys.exit(supervise(plan, supervision))
-        except BindlaunchError as error:
-            say(str(error))
-            sys.exit(error.status)
+    if os.getppid() != caller:
+        return
+    channel = int(sys.argv[1])
+    os.set_inheritable(channel, False)
+    with open(channel, "rb", closefd=False) as orders:
+        plan, supervision = pickle.load(orders)
+    try:
+        status = supervise(plan, supervision)
+    except BindlaunchError as error:
+        say(str(error))
+        status = error.status
+    with contextlib.suppress(OSError):
+        os.write(channel, bytes([status]))

@@ -11,9 +11,11 @@ from bindlaunch.cli.sweep import read_file
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.options import ARRAY, SLURM, SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.jobs.submit import sbatch
-from bindlaunch.jobs.submit.batch import Batch, launch_batch, sweep_batch
+from bindlaunch.jobs.submit.batch import Batch, is_array, launch_batch, sweep_batch
+from bindlaunch.jobs.submit.queue import wait_for_sweep
 from bindlaunch.jobs.submit.site import layered, site_defaults
 from bindlaunch.jobs.sweep.description import describe
+from bindlaunch.jobs.sweep.runner import SOME_FAILED
 from bindlaunch.messages import say
 from bindlaunch.prepare.options import OPTIONS, Given, Option, flag_of, parse
 
@@ -32,22 +34,30 @@ def submit(given: Given, words: Sequence[str]) -> int:
     if str(given.get("mem"))[:1].isdigit():
         raise InputError("--mem is the memory policy; ask Slurm for an amount with --memory")
     site = site_defaults(os.environ)
-    batch: Batch | None
     if words[0].endswith((".yaml", ".yml")):
-        file = read_file(words[0])
-        later, target = submit_command.split(words[1:], "submit")
-        given = layered(given, later)
-        slurm = parse(layered(site, file.slurm, _among(given, SLURM_OPTIONS)), SLURM_OPTIONS)
-        sweep = describe(file, _rest(given, {**SWEEP_OPTIONS, **TRIAL_OPTIONS}, "a sweep"), target)
-        batch = sweep_batch(slurm, sweep, os.path.basename(file.path), save="print" not in given)
-    else:
-        slurm = parse(layered(site, _among(given, SLURM_OPTIONS)), SLURM_OPTIONS)
-        launch = _rest(given, {**OPTIONS, "dir": MODES[2]}, "a single launch")
-        folder = str(given["dir"]) if "dir" in given else None
-        batch = launch_batch(slurm, _among(launch, OPTIONS), words, folder, save="print" not in given)
+        return _submit_file(site, given, words)
+    slurm = parse(layered(site, _among(given, SLURM_OPTIONS)), SLURM_OPTIONS)
+    launch = _among(_rest(given, {**OPTIONS, "dir": MODES[2]}, "a single launch"), OPTIONS)
+    folder = str(given["dir"]) if "dir" in given else None
+    return _hand_over(launch_batch(slurm, launch, words, folder, save="print" not in given), given)
+
+
+def _submit_file(site: Given, given: Given, words: Sequence[str]) -> int:
+    file = read_file(words[0])
+    later, target = submit_command.split(words[1:], "submit")
+    given = layered(given, later)
+    slurm = parse(layered(site, file.slurm, _among(given, SLURM_OPTIONS)), SLURM_OPTIONS)
+    sweep = describe(file, _rest(given, {**SWEEP_OPTIONS, **TRIAL_OPTIONS}, "a sweep"), target)
+    batch = sweep_batch(slurm, sweep, os.path.basename(file.path), save="print" not in given)
     if batch is None:
         say("no trial is left to submit; --retry-failed runs failed ones again")
-        return 0
+    status = _hand_over(batch, given) if batch else 0
+    if "wait" in given and "print" not in given and is_array(slurm) and not wait_for_sweep(sweep):
+        return status or SOME_FAILED
+    return status
+
+
+def _hand_over(batch: Batch, given: Given) -> int:
     if "print" in given:
         sys.stdout.write(batch.text)
         return 0

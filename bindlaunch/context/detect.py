@@ -27,6 +27,7 @@ def detect(process: Process, as_task: bool = True) -> Task | None:
     # It is often a script's copy of a launcher's variable. It is a launcher's own if it comes with another world size.
     if bare and as_task and all(bare.size not in (None, task.size) and task.size for task in tasks):
         tasks.append(bare)
+    tasks = [task for task in tasks if not slurm.predates_the_job(task, process)]
     if not tasks:
         return None
     task = min(tasks, key=lambda task: _depth(task, process)) if len(set(tasks)) > 1 else tasks[0]

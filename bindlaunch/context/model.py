@@ -18,6 +18,7 @@ class Ancestor(NamedTuple):
     name: str
     env: Mapping[str, str]
     cpus: frozenset[int]
+    command: str = ""
 
 
 class Process(NamedTuple):
@@ -58,6 +59,7 @@ class Task(NamedTuple):
     local_size: int | None = None
     nnodes: int | None = None
     node_rank: int | None = None
+    nodes_are_guessed: bool = False  # the last two hold only if all nodes have as many tasks as this one
     host_list: str = ""  # the nodes in order, in Slurm's notation
     job_key: str | None = None  # equal in all tasks of this step, and only in them
     step_cpus: frozenset[int] | None = None  # of all its tasks on this node, if we may use them

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from bindlaunch.context.model import Process, Task
+from bindlaunch.context.model import Ancestor, Process, Task
 
 
 class Flavour(NamedTuple):
@@ -56,6 +56,7 @@ def _read(flavour: Flavour, process: Process) -> Task | None:
     )
     if local_size is None and size and nnodes and size % nnodes == 0 and local_rank < size // nnodes:
         local_size = size // nnodes
+    nodes_are_guessed = nnodes is None and size != local_size
     if nnodes is None and size and local_size:
         nnodes = -(-size // local_size)
     wrappers, daemon = process.lineage(markers)
@@ -64,7 +65,7 @@ def _read(flavour: Flavour, process: Process) -> Task | None:
     by_mpirun = flavour.launcher == "mpirun" and daemon is not None and daemon.name.startswith(DAEMONS)
     says_pinned = "OMPI_MCA_orte_bound_at_launch" in process.env
     job_key = next((process.env[name] for name in flavour.job.split() if name in process.env), None)
-    return Task(
+    task = Task(
         flavour.launcher,
         markers,
         rank,
@@ -73,10 +74,22 @@ def _read(flavour: Flavour, process: Process) -> Task | None:
         local_size,
         nnodes,
         node_rank=_node_rank(rank, local_rank, local_size, nnodes),
+        nodes_are_guessed=nodes_are_guessed,
         job_key=job_key or (str(daemon.pid) if daemon and nnodes == 1 else None),
         step_cpus=daemon.cpus if daemon and by_mpirun and _pins(process.env) and not by_user else None,
         pinned=not by_user and (says_pinned if flavour.launcher == "mpirun" else narrowed),
     )
+    return _with_slurms_nodes(task, daemon) if nodes_are_guessed and by_mpirun and daemon else task
+
+
+def _with_slurms_nodes(task: Task, daemon: Ancestor) -> Task:
+    """Within Slurm, MPICH starts its daemons as a step with one on each node, which counts and numbers the nodes."""
+    step = Process(daemon.env)
+    nnodes, node_rank = step.number("SLURM_STEP_NUM_NODES"), step.number("SLURM_NODEID")
+    if "pmi_proxy" not in daemon.name or step.number("SLURM_TASK_PID") != daemon.pid or not nnodes:
+        return task
+    host_list = daemon.env.get("SLURM_STEP_NODELIST", "")
+    return task._replace(nnodes=nnodes, node_rank=node_rank, nodes_are_guessed=False, host_list=host_list)
 
 
 def _node_rank(rank: int, local_rank: int, local_size: int | None, nnodes: int | None) -> int | None:

@@ -41,13 +41,31 @@ def read(process: Process) -> Task | None:
         local_size,
         nnodes,
         node_rank,
-        host_list=env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST", ""),
+        host_list=_host_list(env),
         job_key=f"{env.get('SLURM_JOB_ID')}.{step}",
         private_devices=bool(binding := _device_binding(env)),
         owns_devices="per_task" in binding,
     )
     task = _with_masks(task, process)
     return task._replace(warnings=_small_step(task, process))
+
+
+def predates_the_job(task: Task, process: Process) -> bool:
+    """sbatch hands its caller's variables to the new job. Those of a task there describe nothing here."""
+    if "SLURM_JOB_ID" not in process.env:
+        return False
+    wrappers, origin = process.lineage(task.markers)
+    if origin is None or origin.name != "slurmstepd":
+        return False
+    # Its title, "slurmstepd: [7.batch]", may be cut short, and the script may have exec'd: either sign will do.
+    return ".b" in origin.command.partition("[")[2] or any("/slurm_script" in each.command for each in wrappers[-1:])
+
+
+def _host_list(env: Mapping[str, str]) -> str:
+    """Return the step's nodes, unless the first need not be rank 0's."""
+    if env.get("SLURM_DISTRIBUTION", "").startswith("arbitrary"):
+        return ""
+    return env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST", "")
 
 
 def _device_binding(env: Mapping[str, str]) -> str:

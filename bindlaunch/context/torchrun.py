@@ -13,6 +13,7 @@ def read(process: Process) -> Task | None:
         return None
     rank, size, local_size = process.number("RANK"), process.number("WORLD_SIZE"), process.number("LOCAL_WORLD_SIZE")
     nnodes = process.number("GROUP_WORLD_SIZE")
+    nodes_are_guessed = nnodes is None and size != local_size
     if nnodes is None and size and local_size:
         nnodes = -(-size // local_size)
     _, launcher = process.lineage(MARKERS)
@@ -26,5 +27,6 @@ def read(process: Process) -> Task | None:
         local_size,
         nnodes,
         process.number("GROUP_RANK"),
+        nodes_are_guessed=nodes_are_guessed,
         pinned=own_cpus < all_cpus and own_cpus * (local_size or 1) <= all_cpus,
     )

@@ -6,6 +6,7 @@ import re
 from functools import partial
 
 LONGEST_LINE = 1 << 20
+RANK_LABEL = re.compile(r"^\[[0-9]+\] ")  # which a pattern may name, but need not
 
 
 def last_match(pattern: re.Pattern[str], path: str) -> str | None:
@@ -14,7 +15,8 @@ def last_match(pattern: re.Pattern[str], path: str) -> str | None:
     try:
         with open(path, encoding="utf-8", errors="replace") as log:
             for line in iter(partial(log.readline, LONGEST_LINE), ""):
-                for match in pattern.finditer(line.rstrip("\n")):
+                text = line.rstrip("\n")
+                for match in list(pattern.finditer(text)) or pattern.finditer(RANK_LABEL.sub("", text)):
                     found = match[min(1, pattern.groups)]
     except OSError:
         return None

@@ -18,6 +18,7 @@ MAX_FILE_MIB = 1
 MAX_VALUES = 200_000  # counted with every alias spelled out
 MAX_MERGE_DEPTH = 16
 MAX_NESTING = 64
+MAX_BLANKS = 64  # in a row, so that no line takes quadratic time
 BOOLEANS = {"true": True, "True": True, "TRUE": True, "false": False, "False": False, "FALSE": False}
 NULLS = ("", "~", "null", "Null", "NULL")
 INVISIBLE = "\u00a0\u2007\u202f\u3000\u200b\ufeff"
@@ -156,7 +157,8 @@ def _tidy_line(line: str, tab_width: int) -> str:
         return ""
     margin = line[: line.index(body)].replace("\ufeff", "").expandtabs(tab_width)
     # Outside quotes, a tab or an odd space that follows YAML's punctuation, or comes before a comment, is a space.
-    pattern = rf"""("[^"]*"|'[^']*')|(?<=[:,-])[\t{INVISIBLE}]|[\t{INVISIBLE}](?=[\],#]|\s#)"""
+    odd, blanks = rf"[\t{INVISIBLE}]", rf"[ \t{INVISIBLE}]{{0,{MAX_BLANKS}}}"
+    pattern = rf"""("[^"]*"|'[^']*')|(?<=[:,\[-]) {{0,{MAX_BLANKS}}}{odd}{blanks}|{odd}{blanks}(?=[\],#])"""
     return " " * len(margin) + re.sub(pattern, lambda found: found[1] or " ", body)
 
 

@@ -35,8 +35,10 @@ def staged_files(patterns: Sequence[str], folders: Sequence[str] = ()) -> dict[s
         matches = [pattern] if is_literal else sorted(glob.glob(pattern, recursive=True))
         if not matches:
             raise InputError(f"--stage {pattern} matches nothing; it is looked for from {os.getcwd()}")
-        # What a wildcard matched keeps its path, so src/**/*.py gives the folders below src.
-        fixed = os.path.abspath(pattern) if is_literal else re.split(r"[*?[]", pattern)[0]
+        # As with cp, `.` stands for what the folder holds. What a wildcard matched keeps its path, so src/**/*.py
+        # gives the folders below src.
+        fixed = pattern.rstrip("/") if is_literal else re.split(r"[*?[]", pattern)[0]
+        fixed += "/" if os.path.basename(fixed) in (".", "..") and is_literal else ""
         base = os.path.abspath(os.path.dirname(fixed))
         if os.path.realpath(base) in rank_folders:
             raise InputError(f"--stage: {pattern} lies in a rank's folder already; choose another --rank-dir")

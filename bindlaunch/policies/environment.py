@@ -9,6 +9,7 @@ from bindlaunch.context.model import Job
 from bindlaunch.policies.plan import RankPlan
 
 PLANNED_CPUS, PLANNED_DEVICES = "BINDLAUNCH_CPUS", "BINDLAUNCH_DEVICES"  # what `check` holds a rank to
+BEFORE_BINDING = "BINDLAUNCH_BEFORE_BINDING"  # set by a process that has bound itself
 JOB_SIZES = ("WORLD_SIZE", "GROUP_WORLD_SIZE", "ROLE_WORLD_SIZE", "RANK_SIZE")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping
 
 from bindlaunch.errors import InputError, excerpt
@@ -11,11 +12,18 @@ CONNECT_TIMEOUTS_S = range(120, 7201)
 FIRST_PORT, PORTS_PER_JOB, PORT_RANGES = 60000, 32, 128
 
 
-def base_port_variable(first_device: int, inherited: Mapping[str, str]) -> dict[str, str]:
-    """Choose the host ports by the job's lowest physical device, which no other job on the host has."""
+def shared_port_range(lowest: Mapping[str, int]) -> int:
+    """From each server's lowest device, return one range for all, which their other jobs are unlikely to have."""
+    if len(set(lowest.values())) == 1:
+        return min(lowest.values())
+    return PORT_RANGES // 2 + zlib.crc32(ascii(lowest).encode()) % (PORT_RANGES // 2)
+
+
+def base_port_variable(port_range: int, inherited: Mapping[str, str]) -> dict[str, str]:
+    """As its range, a job on one host takes its lowest physical device, which no other job there has."""
     if "HCCL_IF_BASE_PORT" in inherited or "HCCL_HOST_SOCKET_PORT_RANGE" in inherited:
         return {}
-    return {"HCCL_IF_BASE_PORT": str(FIRST_PORT + PORTS_PER_JOB * (first_device % PORT_RANGES))}
+    return {"HCCL_IF_BASE_PORT": str(FIRST_PORT + PORTS_PER_JOB * (port_range % PORT_RANGES))}
 
 
 def timeout_variable(chosen_s: int | None, inherited: Mapping[str, str]) -> dict[str, str]:

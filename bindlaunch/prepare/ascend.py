@@ -14,19 +14,22 @@ from bindlaunch.context.ranktable.table import RankTable, Server
 from bindlaunch.context.ranktable.writer import table_text
 from bindlaunch.errors import InputError, counted
 from bindlaunch.policies.devices import count_ranks, job_devices
-from bindlaunch.policies.hccl import base_port_variable
+from bindlaunch.policies.hccl import base_port_variable, shared_port_range
 from bindlaunch.prepare.master import claim_port, given_master, inherited_port, require_free
 from bindlaunch.prepare.request import Options
 from bindlaunch.prepare.situation import Situation
-from bindlaunch.prepare.tables import device_addresses, host_addresses, read_table, server_table
+from bindlaunch.prepare.tables import AUTO_IS_FOR_ONE_SERVER, device_addresses, host_addresses, read_table, server_table
 from bindlaunch.userfile import replace
 
 TABLE_WAIT_S = 1800.0  # as long as HCCL itself waits
 
 
-def job_of_table(situation: Situation, path: str, task: Task | None) -> tuple[Job, Task | None]:
-    """Return the job and, if we are one rank of it, our task with the table's rank."""
-    table = _table(situation, path, task)
+def job_of_table(situation: Situation, path: str, task: Task | None, as_task: bool) -> tuple[Job, Task | None]:
+    """Return the job and, if our task is one rank of it and not a whole node, that task with the table's rank."""
+    table = _table(situation, path, task if as_task else None)
+    if task and "standalone" not in situation.options:
+        _check_room(table, path, task, as_task)
+    task = task if as_task else None
     # A shell loop that calls `exec` for each device says in RANK_ID which rank is meant.
     own_rank = Process(situation.env).number("RANK_ID") if task and task.launcher == "nothing" else None
     server = _find_server(situation, table, own_rank)
@@ -34,12 +37,10 @@ def job_of_table(situation: Situation, path: str, task: Task | None) -> tuple[Jo
     if task and own_rank in ranks:
         task = task._replace(local_rank=ranks.index(own_rank), local_size=len(ranks))
     _check_shape(situation.options, table, server, task)
-    # Jobs that share a host have different devices, and all servers of a job read the same table.
-    first_device = min(entry.device_id for entry in table.servers[0].entries)
-    has_rank_0 = ranks[task.local_rank if task else 0] == 0
-    address, port = _master(situation, table, DEFAULT_PORT + first_device, has_rank_0)
+    address, port = _master(situation, table, has_rank_0=ranks[task.local_rank if task else 0] == 0)
     file = os.path.realpath(table.path)
-    variables = {"RANK_TABLE_FILE": file, **base_port_variable(first_device, situation.env)}
+    lowest = {each.id: each.lowest_device for each in table.servers}
+    variables = {"RANK_TABLE_FILE": file, **base_port_variable(shared_port_range(lowest), situation.env)}
     if "MINDSPORE_HCCL_CONFIG_PATH" in situation.env:
         variables["MINDSPORE_HCCL_CONFIG_PATH"] = file
     job = Job(
@@ -68,8 +69,8 @@ def _table(situation: Situation, path: str, task: Task | None) -> RankTable:
 
 def _own_table(situation: Situation, task: Task | None) -> RankTable:
     options, topology, placement = situation.options, situation.topology, situation.placement
-    if options.get("nnodes", (1, 1))[1] > 1 or (task and (task.nnodes or 1) > 1):
-        raise InputError("--rank-table auto is for one server; run `bindlaunch ranktable new` on each, then `merge`")
+    if options.get("nnodes", (1, 1))[1] > 1:
+        raise InputError(AUTO_IS_FOR_ONE_SERVER)
     count = task.local_size if task else count_ranks(topology, placement) if placement.nproc_per_node else None
     seen = [device.physical_id for device in job_devices(topology, placement) if device.physical_id is not None]
     ids = seen or sorted(device_addresses(options.get("hccn_conf"))) or list(range(count or 0))
@@ -105,6 +106,17 @@ def _find_server(situation: Situation, table: RankTable, own_rank: int | None) -
     return this_server(table, names, addresses, lambda: set(device_addresses(options.get("hccn_conf"), ids).values()))
 
 
+def _check_room(table: RankTable, path: str, task: Task, as_task: bool) -> None:
+    """Tasks that the table has no place for would repeat its ranks. Fewer may be one part of the job."""
+    places, noun = (table.size, "rank") if as_task else (len(table.servers), "server")
+    if (task.size or 0) > places:
+        raise InputError(
+            AUTO_IS_FOR_ONE_SERVER
+            if path == "auto"
+            else f"{path} has {counted(places, noun)}, but {task.launcher} started {task.size}; make them agree"
+        )
+
+
 def _check_shape(options: Options, table: RankTable, server: Server, task: Task | None) -> None:
     """Refuse counts and numbers, the user's or a launcher's, that contradict the table."""
     place, servers, ranks = table.servers.index(server), len(table.servers), len(server.entries)
@@ -119,7 +131,7 @@ def _check_shape(options: Options, table: RankTable, server: Server, task: Task 
         )
 
 
-def _master(situation: Situation, table: RankTable, usual_port: int, has_rank_0: bool) -> tuple[str | None, int]:
+def _master(situation: Situation, table: RankTable, has_rank_0: bool) -> tuple[str | None, int]:
     first, serves = table.servers[0], has_rank_0 and situation.to_launch
     address, port = given_master(situation.options)
     address = address or first.address or situation.env.get("MASTER_ADDR")
@@ -127,7 +139,8 @@ def _master(situation: Situation, table: RankTable, usual_port: int, has_rank_0:
         situation.warn(f"{table.path} has no address for server {first.id}, so MASTER_ADDR is not set; HCCL needs none")
     if port and serves:
         require_free(port)
-    port = port or inherited_port(situation.env) or usual_port
+    # Jobs that share a host have different devices.
+    port = port or inherited_port(situation.env) or DEFAULT_PORT + first.lowest_device
     if serves and address and not claim_port(port):
         situation.warn(f"port {port} is in use, which HCCL does not mind but PyTorch does; see --master-port")
     return address, port

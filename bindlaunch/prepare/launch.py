@@ -16,9 +16,9 @@ from bindlaunch.policies.plan import Plan
 from bindlaunch.policies.planner import plan_node
 from bindlaunch.policies.request import Command
 from bindlaunch.policies.tasks import plan_task, with_step_cpus
-from bindlaunch.prepare.membership import job_of_node, job_of_task
+from bindlaunch.prepare.membership import completed, job_of_node, job_of_task
 from bindlaunch.prepare.options import Given, parse
-from bindlaunch.prepare.request import Options, check_supervision, needs_supervisor, supervision_from
+from bindlaunch.prepare.request import AROUND_EXEC, Options, check_supervision, needs_supervisor, supervision_from
 from bindlaunch.prepare.situation import Situation
 from bindlaunch.prepare.surroundings import find_task, read_topology
 from bindlaunch.prepare.target import command_from
@@ -56,7 +56,7 @@ def prepare(
         task = task._replace(step_cpus=None, masks=(), pinned=False)
     if task and not as_task:
         task, as_task = _role_under(task, options)
-    situation = Situation(options if as_task else _with_node_options(options), env, topology, to_launch)
+    situation = Situation(_with_node_options(options, task, as_task), env, topology, to_launch)
     situation.warn(*(task.warnings if task else ()), *_typed_shape(options, topology))
     if task and not as_task:
         situation.topology = with_step_cpus(topology, situation.placement, task)
@@ -74,11 +74,18 @@ def prepare(
 
 def _role_under(task: Task, options: Options) -> tuple[Task | None, bool]:
     """Return the task that `run` has to heed, and whether it is one rank and not a whole node."""
+    is_one_rank = options.get("nproc_per_node", 1) == 1
     if task.launcher == "torchrun" and task.local_size in (1, None):
-        return None, False
-    if task.alone_on_its_node:
+        if task.size in (1, None) or options.keys() & {"standalone", "nnodes"}:
+            return None, False
+        if not is_one_rank:
+            raise InputError(
+                f"this is one rank of {task.size}, and its own ranks would form a job apart; let torchrun start them "
+                f"all ({AROUND_EXEC}), or say --standalone"
+            )
+    elif task.alone_on_its_node:
         return task, False
-    if options.get("nproc_per_node", 1) != 1:
+    if not is_one_rank:
         raise InputError(
             f"{task.launcher} has started several tasks on a node, and each would start --nproc-per-node "
             f"{options['nproc_per_node']} ranks; leave that option out to make each task a rank, "
@@ -87,9 +94,12 @@ def _role_under(task: Task, options: Options) -> tuple[Task | None, bool]:
     return task, True
 
 
-def _with_node_options(options: Options) -> Options:
+def _with_node_options(options: Options, task: Task | None, as_task: bool) -> Options:
     """Add the defaults of a Kubeflow pod, and drop what --standalone overrules."""
-    options = {**parse(pod_options(os.environ)), **options}
+    if task and as_task:
+        return options
+    pod = {name: text for name, text in pod_options(os.environ).items() if name != "nproc_per_node" or not as_task}
+    options = {**parse(pod), **options}
     ignored = IGNORED_WHEN_STANDALONE if "standalone" in options else ()
     return {name: value for name, value in options.items() if name not in ignored}
 
@@ -102,9 +112,12 @@ def _job(situation: Situation, task: Task | None, as_task: bool) -> tuple[Job, T
     if table := _rank_table(situation, has_npus=bool(npus)):
         from bindlaunch.prepare.ascend import job_of_table
 
-        job, own = job_of_table(situation, table, own)
+        job, own = job_of_table(situation, table, task, as_task)
+    elif own:
+        own = completed(situation, own)
+        job = job_of_task(situation, own)
     else:
-        job = job_of_task(situation, own) if own else job_of_node(situation, task)
+        job = job_of_node(situation, task)
     variables = {}
     if table or npus or "hccl_connect_timeout" in options:
         from bindlaunch.policies.hccl import base_port_variable, timeout_variable
@@ -122,7 +135,10 @@ def _rank_table(situation: Situation, has_npus: bool) -> str | None:
     options = situation.options
     if "rank_table" in options and "msrun" in options:
         raise InputError("--msrun starts MindSpore without a rank table; give only one of the two")
-    inherited = situation.env.get("RANK_TABLE_FILE") if has_npus and "msrun" not in options else None
+    inherited = situation.env.get("RANK_TABLE_FILE") if has_npus else None
+    if inherited and "msrun" in options:
+        situation.warn("the inherited RANK_TABLE_FILE may contradict the ranks of --msrun; unset it")
+        return None
     table: str | None = options.get("rank_table", inherited)
     if not table and "server_id" in options:
         raise InputError("--server-id chooses a server of a rank table; add --rank-table FILE")

@@ -134,7 +134,7 @@ def _inherited_master(env: Mapping[str, str]) -> str | None:
 
 def _known_master(env: Mapping[str, str], task: Task | None) -> str | None:
     host_list = task.host_list if task else ""
-    if task and not host_list and env.get("SLURM_JOB_NUM_NODES") == str(task.nnodes):
+    if task and task.launcher != "srun" and not host_list and env.get("SLURM_JOB_NUM_NODES") == str(task.nnodes):
         host_list = env.get("SLURM_JOB_NODELIST", "")  # mpirun fills an allocation in Slurm's order
     return _inherited_master(env) or next(hosts(host_list), None)
 

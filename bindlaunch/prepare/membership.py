@@ -29,14 +29,38 @@ def job_of_node(situation: Situation, task: Task | None) -> Job:
     return Job(tuple(range(first, first + ranks)), nnodes * ranks, nnodes, node_rank, address, port)
 
 
+def completed(situation: Situation, task: Task) -> Task:
+    """Fill in from the options what the launcher does not say, and refuse options that contradict it."""
+    options, local_size = situation.options, _count_local_tasks(situation, task)
+    task = task._replace(local_size=local_size)
+    if not options.keys() & {"nnodes", "node_rank"}:
+        return task
+    nnodes = _count_nodes(options, None) if "nnodes" in options else task.nnodes or 1
+    knows_no_other_node = task.size == local_size or (not task.size and task.launcher == "LOCAL_RANK")
+    if nnodes > 1 and knows_no_other_node and task.rank == task.local_rank and task.launcher != "torchrun":
+        return _joined(situation, task, nnodes)
+    node_rank = options.get("node_rank", task.node_rank)
+    for flag, stated, known in (("--nnodes", nnodes, task.nnodes), ("--node-rank", node_rank, task.node_rank)):
+        if known not in (None, stated) and not task.nodes_are_guessed:
+            raise InputError(f"{flag} is {stated}, but {task.launcher} says {known}; leave the option out")
+    return task._replace(nnodes=nnodes, node_rank=node_rank and min(node_rank, nnodes - 1))
+
+
+def _joined(situation: Situation, task: Task, nnodes: int) -> Task:
+    """Number a task whose launcher was started on each node by itself."""
+    address, _ = master_of_nodes(situation, None)
+    node_rank, local_size = _node_rank(situation.options, None, nnodes, address), task.local_size or 1
+    rank, size = node_rank * local_size + task.local_rank, nnodes * local_size
+    return task._replace(rank=rank, size=size, nnodes=nnodes, node_rank=node_rank, host_list="", job_key=None)
+
+
 def job_of_task(situation: Situation, task: Task) -> Job:
     """Describe the job of which we are one rank. Of its siblings' global ranks, none is used."""
-    local_size = _count_local_tasks(situation, task)
-    known_nnodes = task.nnodes or situation.options.get("nnodes", (None, None))[1]
-    known_size = task.size or Process(situation.env).number("WORLD_SIZE") or (known_nnodes or 0) * local_size
+    local_size = task.local_size or 1
+    known_size = task.size or Process(situation.env).number("WORLD_SIZE") or (task.nnodes or 0) * local_size
     size = known_size or max(local_size, task.rank + 1)
     size_is_known = bool(known_size) or task.launcher == "LOCAL_RANK"
-    nnodes = known_nnodes or -(-size // local_size)
+    nnodes = task.nnodes or -(-size // local_size)
     address, port = master_of_tasks(situation, task, on_one_node=nnodes == 1 and size_is_known)
     if not size_is_known:
         situation.warn(f"{task.launcher} does not say how large the job is, so WORLD_SIZE is not set; give --nnodes")

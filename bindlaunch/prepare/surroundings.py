@@ -62,4 +62,5 @@ def _ancestors() -> Iterator[Ancestor]:
             cpus = frozenset(os.sched_getaffinity(pid))
         except OSError:
             return
-        yield Ancestor(pid, processes.read(pid, "comm").strip(), processes.environment(pid), cpus)
+        name, command = processes.read(pid, "comm").strip(), processes.read(pid, "cmdline")
+        yield Ancestor(pid, name, processes.environment(pid), cpus, command)

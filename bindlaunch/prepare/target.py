@@ -34,6 +34,10 @@ def _is_installed_as_a_tool() -> bool:
     return is_from_uvx or any(os.path.exists(os.path.join(sys.prefix, marker)) for marker in TOOL_MARKERS)
 
 
+def is_script(word: str, options: Options) -> bool:
+    return "run_path" in options or (word.endswith(SCRIPT_ENDINGS) and "no_python" not in options)
+
+
 def command_from(target: Sequence[str], options: Options, env: Mapping[str, str], must_exist: bool) -> Command:
     command = Command((), (), "expand" in options, options.get("local_rank_arg"), options.get("rank_dir"))
     if not target:
@@ -46,7 +50,7 @@ def command_from(target: Sequence[str], options: Options, env: Mapping[str, str]
     paths = _Paths(options, must_exist)
     if "module" in options:
         program = [paths.program(interpreter(env)), "-u", "-m", first]
-    elif "run_path" in options or (first.endswith(SCRIPT_ENDINGS) and "no_python" not in options):
+    elif is_script(first, options):
         program = [paths.program(interpreter(env)), "-u", paths.script(first)]
     else:
         program = [paths.program(first)]

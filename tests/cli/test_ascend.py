@@ -203,3 +203,21 @@ def test_as_pid_1_it_can_be_stopped_while_it_waits(jobs):
     wait_for(lambda: "waiting" in read("err"))
     psutil.Process(outer.pid).children()[0].terminate()
     assert outer.wait(PATIENCE_S) == 143
+
+
+def test_jobs_that_meet_only_on_a_later_server_have_other_hccl_ports():
+    def ports(first, cards):
+        path = saved(table((first, range(4)), ("shared", cards)))
+        plans = (planned("--vendor", "none", "--rank-table", path, "--server-id", name) for name in (first, "shared"))
+        return {plan["ranks"][0]["env"]["HCCL_IF_BASE_PORT"] for plan in plans}
+
+    (one,), (other,) = ports("a", range(4)), ports("b", range(4, 8))
+    assert one != other
+
+
+def test_an_inherited_table_that_cannot_count_is_named():
+    options = {"env": {"RANK_TABLE_FILE": saved(table(("a", (0, 1))))}}
+    machine = ("--topology", atlas().write())
+    assert any("RANK_TABLE_FILE" in note for note in planned(*machine, "--msrun", **options)["notes"])
+    write("g.yaml", "command: 'true'\nhyperparameters: {x: [1, 2]}")
+    assert "RANK_TABLE_FILE" in output(run("sweep", "g.yaml", "--dry-run", *machine, **options))

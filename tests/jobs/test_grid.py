@@ -263,3 +263,16 @@ def test_quoted_operators_blocks_and_home_folders_in_a_file():
     file = parse_job_file("command: tr ';' ,\ndefault_parameters:\n  t: |\n    a:\tb \nsweep: {dir: ~/runs}", "g.yaml")
     assert (file.command, file.defaults) == (("tr", ";", ","), {"t": "a:\tb \n"})
     assert file.sweep["dir"] == os.path.expanduser("~/runs")
+
+
+@pytest.mark.parametrize(
+    "entry", ["opt: \xa0adam", "opt:\xa0\xa0adam", "opt: [\xa0adam\xa0 ]", "opt: adam\xa0  # usual"]
+)
+def test_non_breaking_spaces_around_a_value_are_dropped_with_a_warning(entry):
+    assert printed(axes(entry)) == ["--opt adam"] and "line 2" in parse_job_file(axes(entry), "g.yaml").warnings[0]
+
+
+def test_the_printed_line_of_a_script_runs_in_a_shell():
+    write("train.py", "import sys; print(sys.argv[1:])")
+    line = output(run("sweep", write("g.yaml", "command: train.py\n" + axes("a: 1")), "--print"))
+    assert output(call("sh", "-c", line)) == "['--a', '1']\n"

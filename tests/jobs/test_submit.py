@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.running import call, output, read, refusal, run, write
+from tests.support.tables import saved, table
 
 
 @pytest.fixture(autouse=True)
@@ -83,6 +84,9 @@ def test_the_request_follows_from_the_launch(options, expected):
         (("--job-name", "a\n#SBATCH --exclusive"), "line end"),
         (("--master-addr", "h"), "Slurm decides"),
         (("--retries", 1), "single launch"),
+        (("--account", "mine", "--sbatch=--account=other"), "use --account"),
+        (("--partition", "gpu", "--sbatch=--part=debug"), "use --partition"),
+        (("--nodes", 2, "--rank-table", "auto"), "one server"),
     ],
 )
 def test_what_would_disagree_is_refused(options, hint):
@@ -104,9 +108,10 @@ def test_an_array_stays_below_the_sites_limit():
     assert "--cpus-per-task=16" in directives("--gpus", 4, "--trials-per-device", 2, "--cores-per-rank", 2, "g.yaml")
 
 
-def test_a_job_that_asked_for_gpus_never_falls_back_to_cpus():
+@pytest.mark.parametrize("case", ["none", "V100"])
+def test_a_job_that_asked_for_gpus_never_falls_back_to_cpus(case):
     write("bin/sbatch", "#!/bin/sh\necho '77;cluster'", 0o755)
-    write("g.yaml", "command: train.py\ndevice_parameters: {none: {cpu: true}}")
+    write("g.yaml", f"command: train.py\ndevice_parameters:\n  {case}: {{fast: true}}")
     assert output(run("submit", "--gpus", 2, "--vendor", "none", "g.yaml")) == "77\n"
     assert "needs an accelerator" in refusal(run("sweep", "--manifest", next(Path().rglob("manifest.json"))))
 
@@ -141,3 +146,30 @@ def test_a_job_file_that_is_one_run_may_span_nodes():
         "job.yaml", "command: train.py\ndefault_parameters: {lr: 1e-3}\nlaunch: {nproc-per-node: 2}\nslurm: {nodes: 2}"
     )
     assert script("job.yaml").endswith(" run --nproc-per-node=2 --expand -- train.py --lr 1e-3\n")
+
+
+def test_the_request_follows_from_a_rank_table():
+    path = saved(table(("a", range(4)), ("b", range(4))))
+    assert directives("--rank-table", path, "train.py") >= {"--nodes=2", "--cpus-per-task=4"}
+    assert "has 2 servers, not 3" in refusal(run("submit", "--nodes", 3, "--rank-table", path, "train.py"))
+
+
+@pytest.mark.parametrize(
+    ("options", "hint"),
+    [
+        (("--gpus", 2, "--parallel", 4), "room for 2"),
+        (("--trials-per-device", 2), "add --gpus"),
+        (("--gpus", 4, "--trials-per-job", 1), "idle"),
+    ],
+)
+def test_a_sweep_that_disagrees_with_its_request_is_refused(options, hint):
+    write("g.yaml", "command: train.py\nhyperparameters: {a: [1, 2, 3, 4]}")
+    assert hint in refusal(run("submit", *options, "g.yaml"))
+
+
+def test_a_job_file_keeps_its_placeholders_on_several_nodes():
+    write("bin/sbatch", "#!/bin/sh\necho 77", 0o755)
+    write("job.yaml", "default_parameters: {id: '{rank}', out: '{trial_dir}'}")
+    output(run("submit", "--nodes", 2, "job.yaml", "--", "train.py"))
+    text = read(next(Path().rglob("job.sbatch")))
+    assert "--expand -- train.py --id '{rank}' --out " in text and os.path.isdir(text.split()[-1])

@@ -204,3 +204,13 @@ def test_results_are_found_without_repeating_the_command():
         ("1", "succeeded"),
     ]
     assert "mistyped" in refusal(run("sweep", "g.yaml", "--results", "--dir", "mistyped"))
+
+
+@pytest.mark.parametrize("pattern", [r"^loss (\d+)", r"^\[1\] loss (\d+)"])
+def test_a_pattern_need_not_know_of_the_ranks_labels(pattern):
+    output(run("sweep", grid("echo loss $2", "4"), "--nproc-per-node", 2))
+    assert results("--metric", f"loss={pattern}")[0]["metrics"] == {"loss": 4}
+
+
+def test_trials_say_so_if_slurms_gpus_cannot_be_used():
+    assert "Slurm has granted" in run("sweep", grid("true"), "--vendor", "none", env={"SLURM_GPUS_ON_NODE": "1"}).stderr

@@ -197,3 +197,7 @@ def test_512_ranks_start_under_the_usual_limit_of_open_files_and_keep_it(limit):
 
 def test_lost_output_that_cannot_even_be_reported_is_no_success(jobs):
     assert jobs.run("--label", "--grace", 0, "seq", 30000, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) == 141
+
+
+def test_a_log_dir_of_dev_null_keeps_nothing():
+    assert output(run("--log-dir", "/dev/null", "echo", "shown")) == "shown\n" and not os.listdir()

@@ -143,3 +143,13 @@ def test_a_lowered_limit_binds_the_ranks_and_not_the_supervisor():
     assert lines(run("--ulimit", "fsize=0", "--ulimit", "nofile=16", "--log-dir", "logs", "sh", "-c", "ulimit -n")) == [
         "16"
     ]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "copy"), [(".", "conf/c.yaml"), ("./", "conf/c.yaml"), ("conf/.", "c.yaml"), ("conf/", "conf/c.yaml")]
+)
+def test_a_dot_stages_what_the_folder_holds(pattern, copy):
+    write("conf/c.yaml", "found")
+    for _ in range(2):
+        output(run(*FOLDERS, "--stage", pattern, "sh", "-c", f"cat {copy}"))
+    assert read("LOG1/log.txt") == "found" and not os.path.exists("LOG1/LOG0")

@@ -6,7 +6,8 @@ from bindlaunch.errors import InputError
 from bindlaunch.idlist import format_ids
 from bindlaunch.prepare.launch import prepare
 from bindlaunch.prepare.options import as_given
-from tests.support.machines import Machine, buses, four_gpus
+from tests.support.machines import Machine, atlas, buses, four_gpus
+from tests.support.tables import saved, table
 
 
 @pytest.fixture
@@ -142,3 +143,65 @@ def test_a_size_that_no_variable_gives_is_not_invented(step):
     assert step(Machine(), 1, pals, nnodes=3).plan.ranks[0].env["WORLD_SIZE"] == "12"
     with pytest.raises(InputError, match="--nnodes"):
         step(Machine(), 0, {**pals, "PALS_LOCAL_RANKID": "0", "PALS_LOCAL_SIZE": "1"}, as_task=False)
+
+
+def identity(monkeypatch, env, as_task=True, **options):
+    for name, value in env.items():
+        monkeypatch.setenv(name, str(value))
+    launch = prepare(as_given(options), ["true"], as_task=as_task, to_launch=False, topology=Machine().probe())
+    names = ("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR")
+    return [launch.plan.ranks[0].env.get(name) for name in names]
+
+
+SECOND_OF_TWO = {"nnodes": 2, "node_rank": 1, "master_addr": "first"}
+HYDRA = {"PMI_RANK": 1, "PMI_SIZE": 2, "MPI_LOCALRANKID": 1, "MPI_LOCALNRANKS": 2}
+ONE_A_NODE = {"TORCHELASTIC_RUN_ID": "x", "RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "rank", "size"),
+    [
+        ({}, SECOND_OF_TWO, 1, 2),
+        ({"PET_NNODES": 2, "PET_NODE_RANK": 1, "PET_NPROC_PER_NODE": "auto", "MASTER_ADDR": "first"}, {}, 1, 2),
+        ({"LOCAL_RANK": 1}, {**SECOND_OF_TWO, "nproc_per_node": 2}, 3, 4),
+        (HYDRA, SECOND_OF_TWO, 3, 4),
+        (
+            {"PMI_RANK": 2, "PMI_SIZE": 3, "MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": 1},
+            {"nnodes": 2, "master_addr": "first"},
+            2,
+            3,
+        ),
+    ],
+    ids=["alone", "pod", "shell loop", "an mpirun a node", "uneven mpirun"],
+)
+def test_exec_takes_from_the_options_what_its_launcher_does_not_know(monkeypatch, env, options, rank, size):
+    assert identity(monkeypatch, env, **options) == [str(rank), str(size), "1", "2", "first"]
+
+
+def test_exec_on_several_nodes_needs_a_master(monkeypatch):
+    with pytest.raises(InputError, match="--master-addr"):
+        identity(monkeypatch, {}, nnodes=2, node_rank=1)
+
+
+@pytest.mark.parametrize("options", [{"nnodes": 3}, {"node_rank": 0}])
+def test_exec_refuses_options_that_contradict_the_step(step, options):
+    with pytest.raises(InputError, match="but srun says"):
+        step(Machine(), 0, **options)
+
+
+def test_torchruns_one_rank_on_a_node_stays_in_its_job(monkeypatch):
+    env = {**ONE_A_NODE, "MASTER_ADDR": "first"}
+    assert identity(monkeypatch, env, as_task=False) == ["1", "2", "1", "2", "first"]
+    with pytest.raises(InputError, match="a job apart"):
+        identity(monkeypatch, env, as_task=False, nproc_per_node=2)
+    assert identity(monkeypatch, env, as_task=False, nproc_per_node=2, standalone=True)[:2] == ["0", "2"]
+
+
+def test_tasks_that_a_rank_table_has_no_place_for_are_refused(step):
+    one_server = saved(table(("a", range(4))))
+    with pytest.raises(InputError, match="has 4 ranks, but srun started 8"):
+        step(Machine(), 0, rank_table=one_server)
+    with pytest.raises(InputError, match="has 1 server, but srun started 2"):
+        step(Machine(), 0, as_task=False, tasks=1, rank_table=one_server)
+    with pytest.raises(InputError, match="auto is for one server"):
+        step(atlas(), 0, as_task=False, tasks=1, rank_table="auto")

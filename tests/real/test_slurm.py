@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from tests.support import needs
 from tests.support.cluster import ALL_REDUCE, SLURM, mpich, slurm_cluster
 from tests.support.machines import Machine
 from tests.support.running import (
+    BINDLAUNCH,
     EXAMPLES,
     PATIENCE_S,
     RANK,
@@ -285,3 +287,43 @@ def test_submit_gives_mpi_a_task_for_each_rank_and_makes_the_logs_folder():
 def test_submit_gets_a_core_for_each_rank_beside_its_gpus():
     job = output(run("submit", "--gpus", 4, "--nproc-per-node", 4, "printenv", "SLURM_JOB_CPUS_PER_NODE")).strip()
     assert ended(job)[0] == "COMPLETED" and logs().splitlines().count("4") == 4, logs()
+
+
+@pytest.mark.parametrize(
+    "submitter", [("srun", "-N2", "-n2"), ("srun", "-N1", "-n2"), ("bindlaunch", "--nproc-per-node=2")]
+)
+@pytest.mark.parametrize("start", ["", "exec"])
+def test_a_batch_job_that_a_task_submitted_is_not_that_task(submitter, start):
+    write("next", f"#!/bin/sh\n{start} bindlaunch --nproc-per-node 3 printenv WORLD_SIZE\n")
+    submit = '[ "${RANK:-$SLURM_PROCID}" != 0 ] || sbatch --parsable -N1 -n1 -c3 --output=job.out next'
+    job = output(call(*submitter, "sh", "-c", submit)).strip()
+    assert ended(job)[0] == "COMPLETED" and read("job.out").splitlines().count("3") == 3, read("job.out")
+
+
+@needs.programs("mpirun.mpich")
+def test_uneven_mpich_tasks_learn_their_nodes_from_slurm():
+    show = "echo $RANK/$WORLD_SIZE $GROUP_RANK/$GROUP_WORLD_SIZE $MASTER_ADDR"
+    done = call("salloc", "-N2", "--ntasks-per-node=2", "mpirun.mpich", "-n", 3, "bindlaunch", "sh", "-c", show)
+    assert lines(done) == ["0/3 0/2 n1", "1/3 0/2 n1", "2/3 1/2 n1"]
+
+
+def test_in_an_arbitrary_layout_the_master_is_not_guessed():
+    step = ("srun", "-n2", "--distribution=arbitrary", "--nodelist=n2,n1", "bindlaunch")
+    assert "--master-addr" in call(*step, "true").stderr
+    assert lines(call(*step, "--master-addr", "n2", *PLACE)) == ["0/2 0/1 n2 n2", "1/2 0/1 n1 n2"]
+
+
+def test_bind_minds_no_master():
+    code = "import bindlaunch; print(bindlaunch.bind().rank)"
+    assert lines(call("srun", "-N2", "-n2", sys.executable, "-c", code, env={"MASTER_ADDR": "n2"})) == ["0", "1"]
+
+
+def test_wait_on_a_sweep_covers_the_trials_of_earlier_submissions():
+    write("trial.sh", "touch up; until [ -e go ]; do sleep 0.1; done; exit 3")
+    write("g.yaml", "command: sh trial.sh")
+    output(run("submit", "g.yaml"))
+    wait_for_files("up", 1)
+    with subprocess.Popen([*BINDLAUNCH, "submit", "--wait", "g.yaml"], stderr=subprocess.PIPE, text=True) as waiting:
+        assert any("waiting" in line for line in waiting.stderr)
+        write("go", "")
+        assert waiting.wait(PATIENCE_S) == 1 and states() == ["failed"]

@@ -10,7 +10,7 @@ from bindlaunch.report.check.discovery import Rank
 from bindlaunch.report.check.observation import observe
 from tests.support import needs
 from tests.support.machines import Machine
-from tests.support.running import BINDLAUNCH, RANK, call, output, refusal, run, wait_for_files, write
+from tests.support.running import BINDLAUNCH, RANK, call, output, read, refusal, run, wait_for_files, write
 
 pytestmark = needs.two_cpus
 CPUS = sorted(os.sched_getaffinity(0))
@@ -108,3 +108,17 @@ def test_processes_that_bound_themselves_are_found_through_their_parent(jobs):
     done = run("check", "--format", "json", "--vendor", "none", parent.pid)
     os.killpg(parent.pid, 9)
     assert kinds(json.loads(done.stdout)) == ["shared-cores"]
+
+
+@pytest.mark.parametrize("change", ["os.environ['MASTER_PORT'] = '12355'", "import bindlaunch; bindlaunch.bind()"])
+def test_a_loader_that_inherits_the_scripts_own_variables_is_not_taken_for_the_rank(jobs, change):
+    code = f"{change}\nimport subprocess; subprocess.Popen(['sleep', '1000']); open('pid', 'w').write(str(os.getpid()))"
+    (rank,) = audited(jobs, code, *ONE)["ranks"]
+    assert (rank["pid"], len(rank["threads"])) == (int(read("pid")), 2)
+
+
+@needs.namespaces
+def test_checks_that_run_side_by_side_are_no_ranks():
+    alone = ("unshare", "--pid", "--fork", "--mount-proc")
+    done = call(*alone, *BINDLAUNCH, "--nproc-per-node", 2, "--on-failure", "wait", *BINDLAUNCH, "check")
+    assert done.stdout == "" and done.stderr.count("no rank of yours") == 2

@@ -23,6 +23,10 @@ class Server(NamedTuple):
         return [value for key in keys if isinstance(value := self.extras.get(key), str) and value]
 
     @property
+    def lowest_device(self) -> int:
+        return min(entry.device_id for entry in self.entries)
+
+    @property
     def address(self) -> str | None:
         return next(filter(normal_ip, [*self.values("host_ip", "server_id"), self.id]), None)
 

@@ -13,13 +13,13 @@ from bindlaunch import userfile
 from bindlaunch.errors import InputError, counted
 from bindlaunch.jobs.jobfile import split_command
 from bindlaunch.jobs.options import TRIAL_OPTIONS
-from bindlaunch.jobs.submit.queue import queued_trials
-from bindlaunch.jobs.submit.resources import device_count, directives, ranks_of
+from bindlaunch.jobs.submit.queue import SUBMISSIONS, queued_trials
+from bindlaunch.jobs.submit.resources import device_count, directives, trials_at_once, with_table_shape
 from bindlaunch.jobs.submit.script import Body, script_text
-from bindlaunch.jobs.sweep.arguments import NO_DEVICE, at_home
+from bindlaunch.jobs.sweep.arguments import at_home
 from bindlaunch.jobs.sweep.description import Sweep
 from bindlaunch.jobs.sweep.manifest import save_manifest
-from bindlaunch.jobs.sweep.placing import no_command, trial_words
+from bindlaunch.jobs.sweep.placing import RANK_PLACEHOLDERS, no_command, trial_words
 from bindlaunch.jobs.sweep.runner import due_trials, lock_sweep
 from bindlaunch.messages import say
 from bindlaunch.prepare.options import Given, as_words, parse
@@ -39,20 +39,25 @@ class Batch(NamedTuple):
 def launch_batch(slurm: Options, given: Given, target: Sequence[str], folder: str | None, save: bool) -> Batch:
     launch = parse(given)
     _check(slurm, launch, target)
-    asked = directives(slurm, launch)
+    asked = directives(slurm, with_table_shape(slurm, launch))
     counted_by_slurm = ("nnodes", "nproc_per_node") if "mpi" in slurm else ("nnodes",)
     options = as_words({name: typed for name, typed in given.items() if name not in counted_by_slurm})
     words = ["exec" if "mpi" in slurm else "run", *options, "--", *target]
     return _batch(asked, slurm, os.path.basename(target[0]), folder or JOBS_FOLDER, lambda _: words, save)
 
 
+def is_array(slurm: Options) -> bool:
+    """Say whether a job file becomes a job array, whose trials the sweep's folder keeps track of."""
+    return slurm.get("nodes", 1) == 1 and "mpi" not in slurm
+
+
 def sweep_batch(slurm: Options, sweep: Sweep, name: str, save: bool) -> Batch | None:
     """Return nothing if no trial is left to do."""
-    if slurm.get("nodes", 1) > 1 or "mpi" in slurm:
+    if not is_array(slurm):
         return _spanning_batch(slurm, sweep, save)
     options, due = sweep.options, due_trials(sweep)
     _check(slurm, options, [at_home(word) for word in sweep.command])
-    submissions = os.path.join(options["dir"], "submissions")
+    submissions = os.path.join(options["dir"], SUBMISSIONS)
     if save and due:
         lock_sweep(options["dir"], beside_others=True).release()
     busy = queued_trials(submissions)
@@ -60,9 +65,7 @@ def sweep_batch(slurm: Options, sweep: Sweep, name: str, save: bool) -> Batch | 
         say(f"leaving out {counted(waiting, 'trial')} that Slurm has queued or running already")
     due = [trial for trial in due if trial.id not in busy]
     devices = device_count(slurm, options)
-    width = ranks_of(options, devices, packs_trials=True) * options.get("devices_per_rank", 1)
-    room = max(1, devices // width) * options.get("trials_per_device", 1) if devices else options.get("parallel", 1)
-    room = min(room, options.get("parallel", room))
+    room = trials_at_once(slurm, options, devices) if sweep.axes else 1
     size = max(slurm.get("trials_per_job", room), -(-len(due) // slurm.get("max_array_size", USUAL_MAX_ARRAY_SIZE)))
     asked = directives(slurm, options, min(room, size) if sweep.axes else None)
     if not due:
@@ -83,7 +86,7 @@ def sweep_batch(slurm: Options, sweep: Sweep, name: str, save: bool) -> Batch | 
 
 def _implied_options(slurm: Options, sweep: Sweep, devices: int) -> Given:
     implied, options = {}, sweep.options
-    if devices and NO_DEVICE in sweep.by_device and "devices_per_rank" not in options:
+    if devices and sweep.by_device and "devices_per_rank" not in options:
         # Accelerators were asked for, so a node that shows none must not fall back to its CPUs.
         implied["devices_per_rank"] = str(1 if sweep.axes or "nproc_per_node" in options else devices)
     if "signal" in slurm:  # the end is near: trials may save, count as interrupted, and are followed by no others
@@ -100,9 +103,15 @@ def _spanning_batch(slurm: Options, sweep: Sweep, save: bool) -> Batch:
         )
     if not sweep.command:
         raise no_command()
-    (trial,) = sweep.trials()
-    target = [at_home(word) for word in trial_words(sweep, sweep.options, sweep.command, trial, None, 1)]
+    (trial,), options = sweep.trials(), sweep.options
+    target = [at_home(word) for word in trial_words(sweep, options, sweep.command, trial, None, 1)]
     launch = {name: typed for name, typed in sweep.given.items() if name in TRIAL_OPTIONS}
+    if any(name in word for word in target[len(sweep.command) :] for name in RANK_PLACEHOLDERS):
+        launch["expand"] = True
+    folder = os.path.abspath(os.path.join(options["dir"], trial.id))
+    if save and any(folder in word for word in target):  # {trial_dir}
+        with userfile.os_errors(f"cannot create {folder}"):
+            os.makedirs(folder, exist_ok=True)
     return launch_batch(slurm, launch, target, None, save)
 
 

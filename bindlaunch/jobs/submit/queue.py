@@ -5,11 +5,17 @@ from __future__ import annotations
 import glob
 import os
 import subprocess
+import time
 
+from bindlaunch.errors import counted
 from bindlaunch.jobs.sweep import store
+from bindlaunch.jobs.sweep.description import Sweep
+from bindlaunch.messages import say
 from bindlaunch.userfile import read_text
 
+SUBMISSIONS = "submissions"  # within a sweep's folder
 JOB_ID_FILE = "job-id"
+POLL_S = 5.0
 ENDED_EARLY = ("CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "DEADLINE", "BOOT_FAIL", "OUT_OF_MEMORY")
 
 
@@ -30,6 +36,21 @@ def queued_trials(submissions: str) -> set[str]:
         if str(index) in elements[job]
         for trial in part
     }
+
+
+def wait_for_sweep(sweep: Sweep) -> bool:
+    """Wait for the trials that earlier submissions still hold. Say whether every trial has then succeeded."""
+    folder, ids = sweep.options["dir"], {trial.id for trial in sweep.trials()}
+    submissions = os.path.join(folder, SUBMISSIONS)
+    if queued := ids & queued_trials(submissions):
+        say(f"waiting for {counted(len(queued), 'trial')} that Slurm has queued or running")
+    while queued:
+        time.sleep(POLL_S)
+        queued &= queued_trials(submissions)
+    unfinished = sum(store.TrialFolder(folder, each).status()["state"] != store.SUCCEEDED for each in ids)
+    if unfinished:
+        say(f"{unfinished} of {counted(len(ids), 'trial')} did not succeed; see `bindlaunch sweep --results`")
+    return not unfinished
 
 
 def early_end(job: str, cluster: str) -> str | None:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
+
 from bindlaunch.errors import InputError, counted
 from bindlaunch.idlist import whole_number
 from bindlaunch.prepare.options import flag_of
 from bindlaunch.prepare.request import Options
+from bindlaunch.prepare.tables import AUTO_IS_FOR_ONE_SERVER, read_table
 
 DEVICE_RESOURCES = ("gpu", "dcu", "npu", "hcu", "ascend")
 # sbatch's options that we set, or that would contradict them, and the option of ours to use
@@ -16,6 +19,7 @@ RESERVED = {
     "threads-per-core": "--cores", "cpus-per-gpu": "--cores", "tres-per-task": "--gpus", "signal": "--signal",
     "mem": "--memory", "time": "--time", "array": "a job file", "wrap": "TARGET", "wait": "--wait", "chdir": "cd",
 }  # fmt: skip
+ALSO_OURS = ("partition", "account", "job_name")  # free for --sbatch unless they are given too
 DECIDED_BY_SLURM = ("node_rank", "master_addr", "standalone", "rdzv_endpoint", "cpu_list", "server_id", "detach")
 PASSED_ON = {"memory": "mem", "time": "time", "partition": "partition", "account": "account", "signal": "signal"}
 
@@ -32,12 +36,12 @@ def device_count(slurm: Options, launch: Options) -> int:
     return int(ranks * launch["devices_per_rank"])
 
 
-def directives(slurm: Options, launch: Options, trials_at_once: int | None = None) -> dict[str, str | None]:
+def directives(slurm: Options, launch: Options, trials: int | None = None) -> dict[str, str | None]:
     """Return sbatch's options by name. Each node has one task, the launcher, unless MPI needs one for each rank."""
     if misplaced := launch.keys() & DECIDED_BY_SLURM:
         raise InputError(f"{flag_of(min(misplaced))} has no place in a batch job, where Slurm decides it; leave it out")
     devices = device_count(slurm, launch)
-    ranks = ranks_of(launch, devices, trials_at_once is not None) * (trials_at_once or 1)
+    ranks = _ranks_of(launch, devices, trials is not None) * (trials or 1)
     tasks = ranks if "mpi" in slurm else 1
     asked: dict[str, str | None] = {"nodes": str(_nodes(slurm, launch)), "ntasks-per-node": str(tasks)}
     resources = [slurm[name] for name in ("gpus", "gres") if name in slurm]
@@ -56,13 +60,44 @@ def directives(slurm: Options, launch: Options, trials_at_once: int | None = Non
     asked.update({theirs: slurm[ours] for ours, theirs in PASSED_ON.items() if ours in slurm})
     if "requeue" in slurm:
         asked.update({"requeue": None, "open-mode": "append"})
+    reserved = {**RESERVED, **{flag_of(name)[2:]: flag_of(name) for name in slurm.keys() & ALSO_OURS}}
     for option in slurm.get("sbatch", ()):
         name, equals, value = option[2:].partition("=")
         # sbatch takes any unique start of a name.
-        if reserved := RESERVED.get(name) or next((RESERVED[full] for full in RESERVED if full.startswith(name)), None):
-            raise InputError(f"--sbatch={option} could contradict the launch; use {reserved}")
+        if ours := reserved.get(name) or next((reserved[full] for full in reserved if full.startswith(name)), None):
+            raise InputError(f"--sbatch={option} could contradict the launch; use {ours}")
         asked[name] = value if equals else None
     return asked
+
+
+def with_table_shape(slurm: Options, launch: Options) -> Options:
+    """Add the numbers of nodes and ranks that a rank table gives, if it exists already."""
+    path, nodes = launch.get("rank_table", ""), _nodes(slurm, launch)
+    if path == "auto" and nodes > 1:
+        raise InputError(AUTO_IS_FOR_ONE_SERVER)
+    if path == "auto" or not os.path.isfile(path):
+        return launch
+    sizes = [len(server.entries) for server in read_table(path).servers]
+    if ("nodes" in slurm or "nnodes" in launch) and nodes != len(sizes):
+        raise InputError(f"{path} has {counted(len(sizes), 'server')}, not {nodes}; let the table decide the nodes")
+    return {"nproc_per_node": max(sizes), **launch, "nnodes": (len(sizes), len(sizes))}
+
+
+def trials_at_once(slurm: Options, sweep: Options, devices: int) -> int:
+    """Return how many trials an element of the array runs side by side."""
+    if not devices:
+        if "trials_per_device" in sweep:
+            raise InputError("--trials-per-device needs accelerators, and none is asked for; add --gpus N or --gres")
+        return int(sweep.get("parallel", 1))
+    groups = max(1, devices // (_ranks_of(sweep, devices, packs_trials=True) * sweep.get("devices_per_rank", 1)))
+    room = groups * sweep.get("trials_per_device", 1)
+    wanted = sweep.get("parallel", room)
+    if wanted > room:
+        raise InputError(f"--parallel {wanted}: the devices asked for have room for {room}; see --trials-per-device")
+    for flag, count in (("--parallel", wanted), ("--trials-per-job", slurm.get("trials_per_job", room))):
+        if count < groups:
+            raise InputError(f"{flag} {count} would leave some of the {devices} devices idle; ask for fewer of them")
+    return int(wanted)
 
 
 def _nodes(slurm: Options, launch: Options) -> int:
@@ -74,7 +109,7 @@ def _nodes(slurm: Options, launch: Options) -> int:
     return nodes
 
 
-def ranks_of(launch: Options, devices: int, packs_trials: bool) -> int:
+def _ranks_of(launch: Options, devices: int, packs_trials: bool) -> int:
     """Return how many ranks each node will have, as far as is known here, and check them against its devices."""
     wanted, each = launch.get("nproc_per_node"), launch.get("devices_per_rank", 1)
     if "devices" in launch and sorted(launch["devices"]) != list(range(devices)):

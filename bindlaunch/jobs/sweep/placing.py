@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.context.model import DEFAULT_PORT, Job
 from bindlaunch.errors import InputError
@@ -19,7 +19,8 @@ from bindlaunch.policies.planner import finish
 from bindlaunch.policies.slots import Packing, Slot, plan_slots
 from bindlaunch.prepare.request import Options, placement_from
 from bindlaunch.prepare.surroundings import read_topology
-from bindlaunch.prepare.target import command_from
+from bindlaunch.prepare.target import command_from, is_script
+from bindlaunch.topology.model import Device
 
 METRICS_FILE = "metrics.json"
 RANK_PLACEHOLDERS = ("{rank}", "{local_rank}", "{world_size}", "{device_id}", "{device_ids}", "{cores}")
@@ -36,18 +37,7 @@ class Placer:
         self._command = command_from([at_home(word) for word in sweep.command], options, self._env, to_launch)
         packing = Packing(sweep.count, options.get("trials_per_device"), options.get("parallel"))
         self.slots = plan_slots(self._topology, placement, packing, self._env, notes)
-        devices = self.slots[0][0].devices
-        if sweep.by_device and not devices:
-            notes.warn(
-                f"no accelerator can be used, so the trials run on CPUs, with the device parameters of `{NO_DEVICE}`"
-            )
-        elif sweep.by_device.keys() - {NO_DEVICE, OTHER_DEVICES}:
-            model = devices[0].model
-            if not model or not (device_case(sweep.by_device, model, True) or OTHER_DEVICES in sweep.by_device):
-                notes.warn(
-                    f"no case of device_parameters fits the model ({model or 'unknown'}); "
-                    f"using `{OTHER_DEVICES}`, if any"
-                )
+        _note_surprises(sweep, self.slots[0][0].devices, self._env, notes)
         ranks = tuple(rank for slot in self.slots for rank in slot)
         whole = Plan(ranks, len(ranks), binder=placement.binder, warnings=(*self._topology.notes, *notes.warnings))
         self.whole = feasible(whole, placement.mem is not None) if to_launch else whole
@@ -74,6 +64,21 @@ class Placer:
         return plan._replace(ranks=tuple(ranks), warnings=self.whole.warnings)
 
 
+def _note_surprises(sweep: Sweep, devices: Sequence[Device], env: Mapping[str, str], notes: Notes) -> None:
+    cases, model = sweep.by_device, devices[0].model if devices else None
+    fits = model and (device_case(cases, model, True) or OTHER_DEVICES in cases)
+    if not devices and cases:
+        used = f"the device parameters of `{NO_DEVICE}`" if NO_DEVICE in cases else "no device parameters"
+        notes.warn(f"no accelerator can be used, so the trials run on CPUs, with {used}")
+    elif not devices and env.get("SLURM_GPUS_ON_NODE"):
+        notes.warn("Slurm has granted GPUs, but none can be used here; see `bindlaunch topo`")
+    elif cases.keys() - {NO_DEVICE, OTHER_DEVICES} and not fits:
+        name = model or "unknown"
+        notes.warn(f"no case of device_parameters fits the model ({name}); using `{OTHER_DEVICES}`, if any")
+    if env.get("RANK_TABLE_FILE") and any(device.vendor == "ascend" for device in devices):
+        notes.warn("the trials inherit a RANK_TABLE_FILE that does not describe their slots; unset it")
+
+
 def trial_words(
     sweep: Sweep, options: Options, start: Sequence[str], trial: Trial, rank: RankPlan | None, ranks: int
 ) -> list[str]:
@@ -93,15 +98,19 @@ def trial_words(
 def command_lines(sweep: Sweep, shell_start: str | None = None) -> Iterator[str]:
     """Yield each trial's command as typed. What depends on the machine is filled in for its first slot."""
     options, slot = sweep.options, None
-    start = () if shell_start else ("python", "-m", *sweep.command) if "module" in options else sweep.command
-    if not (start or shell_start):
+    if not (sweep.command or shell_start):
         raise no_command()
+    start = () if shell_start else (*_python_for(sweep.command[0], options), *sweep.command)
     for trial in sweep.trials():
         words = [] if slot or sweep.by_device else trial_words(sweep, options, start, trial, None, 1)
         if not words or any("{" in word and any(name in word for name in RANK_PLACEHOLDERS) for word in words):
             slot = slot or _first_slot(sweep)
             words = trial_words(sweep, options, start, trial, slot[0], len(slot))
         yield " ".join(filter(None, (shell_start, shell_line(words))))
+
+
+def _python_for(first_word: str, options: Options) -> tuple[str, ...]:
+    return ("python", "-m") if "module" in options else ("python",) if is_script(first_word, options) else ()
 
 
 def _first_slot(sweep: Sweep) -> Slot:

@@ -9,10 +9,15 @@ from typing import NamedTuple
 
 import psutil
 
+from bindlaunch import processes
 from bindlaunch.context.detect import detect
 from bindlaunch.context.model import Process
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import whole_number
+from bindlaunch.policies.environment import BEFORE_BINDING, PLANNED_CPUS
+
+# Only launchers set these. Scripts often set MASTER_PORT, and their data loaders inherit that.
+JOB_MARKERS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
 
 
 class Rank(NamedTuple):
@@ -28,7 +33,7 @@ def find_ranks(pids: Sequence[int]) -> list[Rank]:
     everyone = _Processes()
     if not pids:
         mine = [pid for pid, info in everyone.infos.items() if info["uids"] and info["uids"].real == os.getuid()]
-        ours = {os.getpid(), *(parent.pid for parent in psutil.Process().parents())}
+        ours = {parent.pid for parent in psutil.Process().parents()}
         found = [pid for pid in everyone.ranks_among(mine) if pid not in ours]
     else:
         found = [rank for pid in pids for rank in everyone.ranks_of(pid)]
@@ -63,17 +68,13 @@ class _Processes:
         first_of: dict[object, int] = {}
         for pid in pids:
             identity = self._identities[pid]
-            if identity and identity != self._identities.get(self.infos[pid]["ppid"]):
+            if identity and not self._has_parents_identity(pid):
                 # An orphaned data loader has the identity too, and is still in its rank's process group.
                 with contextlib.suppress(OSError):
                     key = identity, os.getpgid(pid)
                     first_of[key] = pid if pid == key[1] else first_of.get(key, pid)
         starts = set(first_of.values())
-        return [
-            pid
-            for pid in starts
-            if starts.isdisjoint(self._family(pid)[1:]) and self._env(pid).get("MS_ROLE") != "MS_SCHED"
-        ]
+        return [pid for pid in starts if starts.isdisjoint(self._family(pid)[1:]) and not self._is_helper(pid)]
 
     def rank(self, pid: int) -> Rank:
         identity = self._identities[pid] or (None, None)
@@ -84,6 +85,18 @@ class _Processes:
             self._env(pid),
             tuple(each for each in self._family(pid) if each != os.getpid()),
         )
+
+    def _has_parents_identity(self, pid: int) -> bool:
+        """A launcher that binds gives its rank a new plan. What a rank passes on after `bind` is still that rank's."""
+        parent, env = self.infos[pid]["ppid"], self._env(pid)
+        if self._identities[pid] != self._identities.get(parent):
+            return False
+        return BEFORE_BINDING in env or env.get(PLANNED_CPUS) == self._env(parent).get(PLANNED_CPUS)
+
+    def _is_helper(self, pid: int) -> bool:
+        """MindSpore's scheduler is no rank, nor is a task of a step that runs this very check."""
+        is_a_check = processes.read(pid, "cmdline") == processes.read(os.getpid(), "cmdline")
+        return is_a_check or self._env(pid).get("MS_ROLE") == "MS_SCHED"
 
     def _self_bound_children(self, pid: int) -> list[int]:
         """Processes that call `bind` have nothing in their environment, and show only by masks of their own."""
@@ -113,7 +126,7 @@ class _Processes:
 
 def _identity(env: Mapping[str, str]) -> tuple[int, int | None, object] | None:
     """Return rank, local rank, and what else tells one job's rank from another's."""
-    job = tuple(env.get(name) for name in ("MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "BINDLAUNCH_CPUS"))
+    job = tuple(map(env.get, JOB_MARKERS))
     with contextlib.suppress(InputError):
         if task := detect(Process(env)):
             return task.rank, task.local_rank, job
