@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.idlist import whole_number
+from bindlaunch.records import NamedTuple
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500

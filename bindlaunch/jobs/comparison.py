@@ -7,7 +7,8 @@ from functools import cache
 from itertools import count
 from math import comb
 from statistics import median
-from typing import NamedTuple
+
+from bindlaunch.records import NamedTuple
 
 SIGNIFICANCE = 0.01  # the chance of naming a winner among equals, over all pairs together
 SMALLEST_GAIN = 0.01

@@ -6,7 +6,6 @@ import re
 import shlex
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import NamedTuple
 
 from yaml.nodes import MappingNode, Node, SequenceNode
 
@@ -15,6 +14,7 @@ from bindlaunch.jobs.options import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.jobs.sweep.grid import Axis, Parameters, Span
 from bindlaunch.jobs.yamlfile import MAX_FILE_MIB, Value, YamlFile
 from bindlaunch.prepare.options import Given
+from bindlaunch.records import NamedTuple
 from bindlaunch.userfile import read_text
 
 SECTIONS = ("command", "hyperparameters", "default_parameters", "device_parameters", "launch", "sweep", "slurm")

@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from statistics import median
-from typing import NamedTuple
 
 from bindlaunch.errors import InputError, LaunchError, PlacementError, excerpt
 from bindlaunch.jobs.comparison import Verdict, judge, runs_needed
@@ -22,6 +21,7 @@ from bindlaunch.launch.launcher import Launcher
 from bindlaunch.messages import say
 from bindlaunch.prepare.launch import Launch, prepare
 from bindlaunch.prepare.options import Given, as_words
+from bindlaunch.records import NamedTuple
 from bindlaunch.report.columns import table
 
 FORMAT = 1

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from string import Template
-from typing import NamedTuple
 
 from bindlaunch.launch.supervision import STDERR, STDOUT, Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
+from bindlaunch.records import NamedTuple
 
 RANK_LOG = "log.txt"
 STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}

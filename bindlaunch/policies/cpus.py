@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from bindlaunch.errors import PlacementError, counted
 from bindlaunch.idlist import format_ids
@@ -12,6 +11,7 @@ from bindlaunch.policies.dealing import Homes, crowd, grouped
 from bindlaunch.policies.plan import Notes
 from bindlaunch.policies.request import BindMap, Placement
 from bindlaunch.policies.shares import Shares
+from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Core, Device, Topology
 
 EXCLUSIVE = ("auto", "exclusive", "exclusive,nosmt")  # the policies that seek cores for each rank alone

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from bindlaunch.context.model import Job
 from bindlaunch.errors import PlacementError, counted
@@ -11,6 +10,7 @@ from bindlaunch.idlist import format_ids
 from bindlaunch.policies.cpus import granted_cores
 from bindlaunch.policies.plan import Notes
 from bindlaunch.policies.request import Placement
+from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Device, Topology
 
 

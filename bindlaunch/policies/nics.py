@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from bindlaunch.errors import PlacementError
 from bindlaunch.policies.cpus import Seat
 from bindlaunch.policies.plan import Notes
 from bindlaunch.policies.request import Placement
+from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Device, Location, Nic, Topology
 
 WITHOUT_VERBS = ("slingshot", "efa")  # reached through libfabric, so the variables of verbs do not name them

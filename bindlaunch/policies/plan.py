@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
+from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Device, Nic
 
 

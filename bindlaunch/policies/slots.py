@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Job
 from bindlaunch.errors import PlacementError, counted
@@ -12,6 +11,7 @@ from bindlaunch.policies.devices import count_ranks, hold_devices, job_devices
 from bindlaunch.policies.plan import Notes, RankPlan
 from bindlaunch.policies.planner import place
 from bindlaunch.policies.request import Placement
+from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Topology
 
 Slot = list[RankPlan]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from bindlaunch.context.kubeflow import pod_options
 from bindlaunch.context.model import Job, Task
@@ -22,6 +21,7 @@ from bindlaunch.prepare.request import AROUND_EXEC, Options, check_supervision, 
 from bindlaunch.prepare.situation import Situation
 from bindlaunch.prepare.surroundings import find_task, read_topology
 from bindlaunch.prepare.target import command_from
+from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Topology
 
 LONE_TASK = Task("nothing", (), rank=0, local_rank=0, size=1, local_size=1, nnodes=1)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Union
+from typing import Any, Union
 
 from bindlaunch.context.model import MAX_LOCAL_RANKS
 from bindlaunch.errors import BindlaunchError, InputError, excerpt, suggestion
 from bindlaunch.idlist import MAX_ID
 from bindlaunch.policies.nics import CLUSTERS
 from bindlaunch.prepare import values as v
+from bindlaunch.records import NamedTuple
 from bindlaunch.topology.vendors import VENDORS
 
 # Options as they were typed, by name: True for a flag, and several texts for one that may be repeated.

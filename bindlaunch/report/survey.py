@@ -6,11 +6,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from bindlaunch.errors import counted
 from bindlaunch.idlist import format_ids
 from bindlaunch.policies.plan import Plan
+from bindlaunch.records import NamedTuple
 from bindlaunch.report.columns import printable
 from bindlaunch.topology.model import Topology
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
+
+from bindlaunch.records import NamedTuple
 
 
 class Entry(NamedTuple):

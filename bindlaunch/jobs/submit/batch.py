@@ -7,7 +7,6 @@ import re
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from bindlaunch import userfile
 from bindlaunch.errors import InputError, counted
@@ -25,6 +24,7 @@ from bindlaunch.messages import say
 from bindlaunch.prepare.options import Given, as_words, parse
 from bindlaunch.prepare.request import Options, placement_from, supervision_from
 from bindlaunch.prepare.target import command_from, interpreter
+from bindlaunch.records import NamedTuple
 
 JOBS_FOLDER = "bindlaunch-jobs"
 USUAL_MAX_ARRAY_SIZE = 1000

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.launch.supervision import FAILURE_FILE
 from bindlaunch.prepare.request import Options
+from bindlaunch.records import NamedTuple
 
 
 class Body(NamedTuple):

@@ -6,7 +6,6 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.jobfile import JobFile
@@ -14,6 +13,7 @@ from bindlaunch.jobs.options import SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.jobs.sweep.grid import Parameters, grid_points, grid_size, random_points
 from bindlaunch.prepare.options import Given, parse
 from bindlaunch.prepare.request import Options
+from bindlaunch.records import NamedTuple
 
 ID_DIGITS = 16
 USUAL_SPELLING = {"style": "space", "booleans": "flag"}

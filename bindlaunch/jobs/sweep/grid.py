@@ -7,10 +7,11 @@ import math
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from itertools import count
-from typing import NamedTuple, Union
+from typing import Union
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.jobs.yamlfile import Value
+from bindlaunch.records import NamedTuple
 
 Parameters = Mapping[str, Value]
 DRAW_BITS = 64

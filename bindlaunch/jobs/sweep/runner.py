@@ -6,7 +6,6 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
 
 from bindlaunch.context.model import DEFAULT_PORT
 from bindlaunch.errors import InputError, LaunchError, counted
@@ -21,6 +20,7 @@ from bindlaunch.messages import say
 from bindlaunch.policies.slots import Slot
 from bindlaunch.prepare.master import claim_port
 from bindlaunch.prepare.request import supervision_from
+from bindlaunch.records import NamedTuple
 from bindlaunch.userfile import os_errors
 
 SOME_FAILED = 1

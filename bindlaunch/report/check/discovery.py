@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 import psutil
 
@@ -15,6 +14,7 @@ from bindlaunch.context.model import Process
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import whole_number
 from bindlaunch.policies.environment import BEFORE_BINDING, PLANNED_CPUS
+from bindlaunch.records import NamedTuple
 
 # Only launchers set these. Scripts often set MASTER_PORT, and their data loaders inherit that.
 JOB_MARKERS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")

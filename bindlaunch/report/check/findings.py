@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from bindlaunch.errors import InputError, abridged, counted
 from bindlaunch.idlist import format_ids, parse_ids, whole_number
 from bindlaunch.policies.environment import PLANNED_CPUS, PLANNED_DEVICES
 from bindlaunch.policies.nics import Closeness, closeness
 from bindlaunch.policies.threads import rebinding_warning
+from bindlaunch.records import NamedTuple
 from bindlaunch.report.check.observation import Observation
 from bindlaunch.topology.model import Location, Nic, Topology
 

@@ -8,9 +8,9 @@ import re
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from bindlaunch import processes
+from bindlaunch.records import NamedTuple
 from bindlaunch.report.check.discovery import Rank
 from bindlaunch.topology.grant import Cgroups
 from bindlaunch.topology.source import LiveSource

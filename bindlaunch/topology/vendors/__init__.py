@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from importlib import import_module
-from typing import NamedTuple
 
 from bindlaunch.errors import PlacementError
+from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Device, Location, Runtime
 from bindlaunch.topology.pci import VGA, Card, PciTree
 from bindlaunch.topology.source import Source

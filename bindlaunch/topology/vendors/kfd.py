@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from bindlaunch.idlist import numbered, whole_number
+from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Device, Runtime
 from bindlaunch.topology.pci import DEVICES, VGA, Card
 from bindlaunch.topology.source import Source

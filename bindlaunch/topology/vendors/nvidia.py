@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 import sys
-from typing import NamedTuple
 
 from bindlaunch.errors import counted
 from bindlaunch.idlist import numbered, whole_number
+from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Device, Runtime
 from bindlaunch.topology.pci import GPU_3D, VGA, bus_order, normal_address
 from bindlaunch.topology.source import Source, ToolError
