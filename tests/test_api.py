@@ -111,3 +111,11 @@ def test_an_exception_stops_the_job_of_a_caller_that_ignores_ctrl_c(jobs):
     wait_for_files("ready.*", 1)
     caller.terminate()
     assert caller.wait(PATIENCE_S) == 3
+
+
+def test_a_large_plan_reaches_the_launcher_whatever_the_default_timeout():
+    code = (
+        "import bindlaunch, socket; socket.setdefaulttimeout(60); "
+        "print(bindlaunch.run(bindlaunch.make_plan(['true', *(str(n) * 50000 for n in range(15))])))"
+    )
+    assert output(call(sys.executable, "-c", code)) == "0\n"

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from bindlaunch import processes
-from bindlaunch.context.model import LOOPBACK, MAX_LOCAL_RANKS, Task
+from bindlaunch.context.model import MAX_LOCAL_RANKS, Task
 from bindlaunch.errors import InputError, LaunchError
 from bindlaunch.idlist import format_ids
 from bindlaunch.launch import kernel
@@ -38,7 +38,6 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
     """
     require_linux()
     given, task = as_given(options, _OPTIONS), None
-    given["master_addr"] = LOOPBACK  # none is passed on, so none has to be found
     if local_size is not None:
         local_size = _count("local_size", local_size, 1, MAX_LOCAL_RANKS)
         given["nproc_per_node"] = str(local_size)
@@ -47,7 +46,7 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
         task = Task("the caller", (), local_rank, local_rank, local_size, local_size, nnodes=1)
     _undo_binding()
     try:
-        launch = prepare(given, (), as_task=True, task=task)
+        launch = prepare(given, (), as_task=True, task=task, only_binding=True)
     except TaskCountError as error:
         raise InputError(f"{str(error).partition(';')[0]}; give bind both local_rank and local_size") from None
     for warning in launch.warnings:

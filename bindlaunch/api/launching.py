@@ -71,6 +71,8 @@ def run(plan: Plan, **options: object) -> int:
     home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     code = f"import sys; sys.path[0] = {home!r}; from {__name__} import _launcher; _launcher({os.getpid()})"
     ours, theirs = socket.socketpair()
+    for end in (ours, theirs):
+        end.settimeout(None)  # whatever default the caller has set
     with ours:
         with theirs:
             command = [sys.executable, "-c", code, str(theirs.fileno())]

@@ -16,6 +16,7 @@ from bindlaunch.policies.tasks import with_step_cpus
 from bindlaunch.prepare.options import MACHINE, Given, format_option, parse_own
 from bindlaunch.prepare.surroundings import find_task
 from bindlaunch.report.machine import machine_matrix, machine_tree
+from bindlaunch.topology.cpus import online_cpus
 from bindlaunch.topology.document import topology_document
 from bindlaunch.topology.probe import open_source, probe
 from bindlaunch.topology.processor import read_processor
@@ -55,6 +56,8 @@ def capture(given: Given, words: Sequence[str]) -> int:
         raise InputError(f"{path} exists; remove it, or choose another name")
     stored = parse_own(given, MACHINE).get("topology")
     source = open_source(stored)
+    if not stored and not online_cpus(source):
+        raise InputError("/sys cannot be read, so there is nothing to capture; mount it, or leave the container")
     topology = probe(source, {}, "none")
     task = None if stored else find_task(os.environ, topology)
     userfile.replace(path, capture(source, (with_step_cpus(topology, Placement(), task) if task else topology).grant))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import gc
 import io
 import os
@@ -12,6 +13,7 @@ from bindlaunch import __version__
 from bindlaunch.cli.command import Command
 from bindlaunch.cli.registry import COMMANDS, load
 from bindlaunch.errors import REFUSED, InputError, LaunchError, suggestion
+from bindlaunch.messages import encoded
 
 COMPLETION_VARIABLE = "_BINDLAUNCH_COMPLETE"
 HELP_FLAGS = ("-h", "--help")
@@ -58,5 +60,12 @@ def _run_one_of(commands: Mapping[str, Command], name: str, arguments: Sequence[
 
 def _keep_users_bytes() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        is_ascii = sys.stdout.encoding.lower() in ("ascii", "ansi_x3.4-1968")
-        sys.stdout.reconfigure(encoding="utf-8" if is_ascii else sys.stdout.encoding, errors="surrogateescape")
+        codecs.register_error("bindlaunch", _as_utf_8)
+        sys.stdout.reconfigure(errors="bindlaunch")
+
+
+def _as_utf_8(error: UnicodeError) -> tuple[bytes, int]:
+    """Write what the locale cannot spell as the file or the command line had it."""
+    if not isinstance(error, UnicodeEncodeError):
+        raise error
+    return encoded(error.object[error.start : error.end]), error.end

@@ -23,7 +23,12 @@ def detect(process: Process, as_task: bool = True) -> Task | None:
 
     torch = torchrun.read(process)
     bare = torch if torch and torch.launcher != "torchrun" else None
-    tasks = [task for task in (None if bare else torch, *mpi.read(process), slurm.read(process)) if task]  # inner first
+    tasks = [task for task in (None if bare else torch, *mpi.read(process)) if task]  # inner first
+    try:
+        tasks += filter(None, [slurm.read(process)])
+    except InputError:  # below another launcher, Slurm's variables may be a mix of several steps'
+        if not tasks:
+            raise
     # It is often a script's copy of a launcher's variable. It is a launcher's own if it comes with another world size.
     if bare and as_task and all(bare.size not in (None, task.size) and task.size for task in tasks):
         tasks.append(bare)

@@ -18,3 +18,11 @@ OPTIONS = (
 
 def pod_options(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name in OPTIONS if (value := env.get(f"PET_{name.upper()}"))}
+
+
+def place_of_pod(env: Mapping[str, str]) -> dict[str, str]:
+    """Return only what numbers the pod, and nothing if that is left to torchrun's rendezvous."""
+    options = pod_options(env)
+    if "node_rank" not in options or ":" in options.get("nnodes", ""):
+        return {}
+    return {name: value for name, value in options.items() if name != "nproc_per_node"}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from bindlaunch.context.model import Process, Task
 
-MARKERS = ("LOCAL_RANK", "RANK", "TORCHELASTIC_RUN_ID")
+# The last two tell torchrun's rank 0 from a torchrun that is itself somebody's rank 0.
+MARKERS = ("LOCAL_RANK", "RANK", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE")
 
 
 def read(process: Process) -> Task | None:

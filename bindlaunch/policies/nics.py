@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from bindlaunch.errors import PlacementError
 from bindlaunch.policies.cpus import Seat
@@ -12,6 +13,7 @@ from bindlaunch.policies.request import Placement
 from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Device, Location, Nic, Topology
 
+Origin = tuple[Location, ...]  # what is measured from: a device, or the nodes of a rank without one
 WITHOUT_VERBS = ("slingshot", "efa")  # reached through libfabric, so the variables of verbs do not name them
 CLUSTERS = {
     "selene": tuple(f"mlx5_{number}" for number in (0, 1, 2, 3, 6, 7, 8, 9)),
@@ -87,31 +89,37 @@ def place_nics(
     if placement.ib == "off" or not usable:
         return [((), "")] * len(seats)
     sockets = topology.sockets_by_node()
-    nearest: dict[Location, tuple[Closeness, list[Nic]]] = {}
-    origins = [[device.location for device in held] or [_centre(seat)] for held, seat in zip(devices, seats)]
-    for origin in {origin for places in origins for origin in places}:
-        scores = [closeness(origin, nic.location, sockets) for nic in usable]
+
+    @cache
+    def nearest(origin: Origin) -> tuple[Closeness, list[Nic]]:
+        scores = [max(closeness(place, nic.location, sockets) for place in origin) for nic in usable]
         best = max(scores)
-        nearest[origin] = best, [nic for nic, score in zip(usable, scores) if score == best]
+        return best, [nic for nic, score in zip(usable, scores) if score == best]
+
+    origins = [_origins(held, seat) for held, seat in zip(devices, seats)]
+    firsts = [each[0] for each in origins]
     if placement.ib == "near":
-        chosen = [tuple(dict.fromkeys(nic for origin in places for nic in nearest[origin][1])) for places in origins]
+        chosen = [tuple(dict.fromkeys(nic for origin in each for nic in nearest(origin)[1])) for each in origins]
     else:
-        firsts = [places[0] for places in origins]
-        chosen = [(nic,) for nic in _spread(firsts, [nearest[origin][1] for origin in firsts], topology.cards)]
-    reasons = (nearest[places[0]][0].name for places in origins)
+        options = [nearest(origin)[1] for origin in firsts]
+        chosen = [(nic,) for nic in _spread([origin[0] for origin in firsts], options, topology.cards)]
+    reasons = (nearest(origin)[0].name for origin in firsts)
     return [
         (nics, "nearest adapter" if why == "far" else f"adapter on its {why}") for nics, why in zip(chosen, reasons)
     ]
 
 
-def _centre(seat: Seat) -> Location:
-    return Location(node=Counter(core.node for core in seat.cores).most_common(1)[0][0])
+def _origins(held: Sequence[Device], seat: Seat) -> list[Origin]:
+    """Return each device's place or, with none, the nodes of the rank's cores, less those where it has only a few."""
+    if held:
+        return [(device.location,) for device in held]
+    counts = Counter(core.node for core in seat.cores).most_common()
+    return [tuple(Location(node=node) for node, count in counts if 2 * count > counts[0][1])]
 
 
 def _spread(origins: list[Location], options: list[list[Nic]], cards: Sequence[Location]) -> list[Nic]:
     """Choose the least used of each rank's options. Ranks with the fewest choose first."""
-    load: Counter[str] = Counter()
-    card_load: Counter[tuple[str, ...]] = Counter()  # the ports and virtual functions of a card share its link
+    load: Counter[object] = Counter()
     places = {card.pci: place for place, card in enumerate(cards)}
     chosen: dict[int, Nic] = {}
     for rank in sorted(range(len(origins)), key=lambda rank: len(options[rank])):
@@ -120,11 +128,16 @@ def _spread(origins: list[Location], options: list[list[Nic]], cards: Sequence[L
         start = places.get(origin.pci, 0) % len(nics)
         chosen[rank] = min(
             nics[start:] + nics[:start],
-            key=lambda nic: (load[nic.label], card_load[nic.location.bridges], -origin.shared_bridges(nic.location)),
+            key=lambda nic: (*(load[part] for part in _parts_of(nic)), -origin.shared_bridges(nic.location)),
         )
-        load[chosen[rank].label] += 1
-        card_load[chosen[rank].location.bridges] += len(chosen[rank].location.bridges) > 1
+        load.update(_parts_of(chosen[rank]))
     return [chosen[rank] for rank in range(len(origins))]
+
+
+def _parts_of(nic: Nic) -> tuple[object, object, object]:
+    """Return what a rank on this port shares with others: the cable, the port itself, and the card's PCIe link."""
+    cable = nic.physical_function or nic.location.pci or nic.name, nic.port
+    return cable, nic.label, nic.location.bridges if len(nic.location.bridges) > 1 else nic
 
 
 def nccl_variable(
@@ -136,11 +149,13 @@ def nccl_variable(
     return {"NCCL_IB_HCA": "=" + ",".join(labels)} if labels else {}
 
 
-def nic_variables(nics: Sequence[Nic]) -> dict[str, str]:
+def nic_variables(nics: Sequence[Nic], topology: Topology) -> dict[str, str]:
     env = {}
     if slingshots := [nic.name for nic in nics if nic.kind == "slingshot"]:
         env["FI_CXI_DEVICE_NAME"] = ",".join(slingshots)
     if verbs := [nic for nic in nics if nic.kind not in WITHOUT_VERBS]:
         env["UCX_NET_DEVICES"] = ",".join(nic.label for nic in verbs)
-        env["OMPI_MCA_btl_openib_if_include"] = ",".join(nic.name if nic.port == 1 else nic.label for nic in verbs)
+        with_more_ports = {nic.name for nic in topology.nics if nic.port > 1}  # their name alone would mean all
+        names = (nic.label if nic.name in with_more_ports else nic.name for nic in verbs)
+        env["OMPI_MCA_btl_openib_if_include"] = ",".join(names)
     return env

@@ -61,7 +61,7 @@ def place(
         runtime = dict(topology.runtime.defaults) if holding.devices else {}
         env = {
             **holding.env,
-            **_unless_inherited({**runtime, **shared, **nic_variables(nics)}, inherited, notes),
+            **_unless_inherited({**runtime, **shared, **nic_variables(nics, topology)}, inherited, notes),
             **thread_variables(placement, cores[number], bool(holding.devices), is_lone, inherited),
             PLANNED_CPUS: format_ids(cpus),
         }

@@ -41,6 +41,10 @@ class Shares:
         placement = self._placement
         if self.divides_grant:
             return self._sized(self._of_grant())
+        if any(self._cards.values()) and not all(self._cards.values()):
+            notes.remark(
+                "it is unknown where some of the machine's devices sit, so jobs on those may share these cores"
+            )
         own = self._of_devices()
         shares = self._sized(own if placement.cores_per_rank else self._up_to_quota(own, notes))
         if not all(shares) and placement.share == "auto":

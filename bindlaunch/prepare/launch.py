@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from bindlaunch.context.kubeflow import pod_options
-from bindlaunch.context.model import Job, Task
+from bindlaunch.context.kubeflow import place_of_pod, pod_options
+from bindlaunch.context.model import LOOPBACK, Job, Task
 from bindlaunch.errors import InputError, LaunchError, counted
 from bindlaunch.launch.binding import feasible
 from bindlaunch.launch.supervision import Supervision
@@ -45,9 +45,14 @@ def prepare(
     to_launch: bool = True,
     topology: Topology | None = None,
     task: Task | None = None,
+    only_binding: bool = False,
 ) -> Launch:
-    """Plan a launch. Without `to_launch`, nothing has to exist, and nothing is tried, reserved or written."""
-    env, options = os.environ, parse(given)
+    """Plan a launch. Without `to_launch`, nothing has to exist, and nothing is tried, reserved or written.
+
+    With `only_binding`, the rank's numbers and its master will not be used, so they need not be found.
+    """
+    env = os.environ
+    options: Options = parse(given)
     command = command_from(target, options, env, must_exist=to_launch)
     supervision = supervision_from(options, env)
     topology = topology or read_topology(options, env, to_launch)
@@ -56,7 +61,8 @@ def prepare(
         task = task._replace(step_cpus=None, masks=(), pinned=False)
     if task and not as_task:
         task, as_task = _role_under(task, options)
-    situation = Situation(_with_node_options(options, task, as_task), env, topology, to_launch)
+    options = {**options, "master_addr": LOOPBACK} if only_binding else _with_node_options(options, task, as_task)
+    situation = Situation(options, env, topology, to_launch)
     situation.warn(*(task.warnings if task else ()), *_typed_shape(options, topology))
     if task and not as_task:
         situation.topology = with_step_cpus(topology, situation.placement, task)
@@ -76,14 +82,15 @@ def _role_under(task: Task, options: Options) -> tuple[Task | None, bool]:
     """Return the task that `run` has to heed, and whether it is one rank and not a whole node."""
     is_one_rank = options.get("nproc_per_node", 1) == 1
     if task.launcher == "torchrun" and task.local_size in (1, None):
-        if task.size in (1, None) or options.keys() & {"standalone", "nnodes"}:
+        if task.size in (1, None) or "standalone" in options:
             return None, False
-        if not is_one_rank:
+        is_port_taken = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and "master_port" not in options
+        if is_port_taken and not is_one_rank:
             raise InputError(
-                f"this is one rank of {task.size}, and its own ranks would form a job apart; let torchrun start them "
-                f"all ({AROUND_EXEC}), or say --standalone"
+                f"torchrun holds the port on which the ranks would meet; give --master-port, or use {AROUND_EXEC}"
             )
-    elif task.alone_on_its_node:
+        return task, is_one_rank
+    if task.alone_on_its_node:
         return task, False
     if not is_one_rank:
         raise InputError(
@@ -96,10 +103,10 @@ def _role_under(task: Task, options: Options) -> tuple[Task | None, bool]:
 
 def _with_node_options(options: Options, task: Task | None, as_task: bool) -> Options:
     """Add the defaults of a Kubeflow pod, and drop what --standalone overrules."""
-    if task and as_task:
-        return options
-    pod = {name: text for name, text in pod_options(os.environ).items() if name != "nproc_per_node" or not as_task}
-    options = {**parse(pod), **options}
+    if not as_task:
+        options = {**parse(pod_options(os.environ)), **options}
+    elif task is None or (task.launcher == "LOCAL_RANK" and task.size is None):
+        options = {**parse(place_of_pod(os.environ)), **options}
     ignored = IGNORED_WHEN_STANDALONE if "standalone" in options else ()
     return {name: value for name, value in options.items() if name not in ignored}
 

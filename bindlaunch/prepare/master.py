@@ -33,7 +33,7 @@ def master_of_nodes(situation: Situation, task: Task | None) -> tuple[str, int]:
     """Return what the launchers of several nodes agree on. `task` is ours if srun or mpirun started them."""
     env, other_way = situation.env, ""
     address, port = given_master(situation.options)
-    if not address and not _inherited_master(env) and task and task.launcher != "srun" and situation.to_launch:
+    if not address and not _inherited_master(env, task) and task and task.launcher != "srun" and situation.to_launch:
         try:
             address, free_port = _agree_through_mpi(task)
             return address, port or inherited_port(env) or free_port
@@ -127,16 +127,19 @@ def _agreed_port(env: Mapping[str, str], task: Task | None) -> int:
     return inherited_port(env) or (derived_port(task.job_key) if task and task.job_key else DEFAULT_PORT)
 
 
-def _inherited_master(env: Mapping[str, str]) -> str | None:
-    """An address that means "this host" is a leftover or a script's fallback, and would hang the job."""
-    return None if env.get("MASTER_ADDR") in LOCAL_NAMES else env.get("MASTER_ADDR")
+def _inherited_master(env: Mapping[str, str], task: Task | None) -> str | None:
+    """Leave out what would hang the job: an outer or earlier launcher's address, and one that means "this host"."""
+    address = env.get("MASTER_ADDR")
+    if task and task.launcher in ("torchrun", "LOCAL_RANK"):
+        return address
+    return None if address in LOCAL_NAMES or (task and "TORCHELASTIC_RUN_ID" in env) else address
 
 
 def _known_master(env: Mapping[str, str], task: Task | None) -> str | None:
     host_list = task.host_list if task else ""
     if task and task.launcher != "srun" and not host_list and env.get("SLURM_JOB_NUM_NODES") == str(task.nnodes):
         host_list = env.get("SLURM_JOB_NODELIST", "")  # mpirun fills an allocation in Slurm's order
-    return _inherited_master(env) or next(hosts(host_list), None)
+    return _inherited_master(env, task) or next(hosts(host_list), None)
 
 
 def _agree_through_mpi(task: Task) -> tuple[str, int]:

@@ -98,7 +98,7 @@ SUPERVISION = (
 )
 OUTPUT = (
     Option("label", help="start each line with its rank"),
-    Option("log_dir", "DIR", v.log_folder, "keep each rank's output and a record of the run"),
+    Option("log_dir", "DIR", help="keep each rank's output and a record of the run"),
     Option("local_ranks_filter", "LIST", lambda text: v.ids(text) if text else None, "show only these local ranks"),
     Option("stdin_rank", "N", v.integer(0, MAX_LOCAL_RANKS), "the local rank that reads standard input (0)"),
     Option("rank_dir", "DIR", help="run each rank in its own folder, such as 'LOG{rank}'"),

@@ -37,6 +37,8 @@ def placement_from(options: Options) -> Placement:
 
 def supervision_from(options: Options, env: Mapping[str, str]) -> Supervision:
     fields = {name: value for name, value in options.items() if name in Supervision._fields}
+    if fields.get("log_dir") == "/dev/null":  # torchrun's way to keep no logs, whatever else is asked
+        fields = {name: value for name, value in fields.items() if name not in ("log_dir", "tee", "redirects")}
     for variable in GRACE_VARIABLES:
         if "grace" not in fields and env.get(variable):
             try:

@@ -146,8 +146,3 @@ def local_rank_option(text: str) -> str:
     if f"--{text.lstrip('-')}" in spellings.values():
         return f"--{text.lstrip('-')}"
     return spellings[one_of(*spellings)(text)]
-
-
-def log_folder(text: str) -> str | None:
-    """As with torchrun, /dev/null keeps no logs."""
-    return None if text == "/dev/null" else nonempty(text)

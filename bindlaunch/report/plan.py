@@ -45,7 +45,8 @@ def plan_script(plan: Plan) -> str:
     """Return a script that binds as the plan does. With no command in the plan, it runs its own arguments."""
     lines = [
         "#!/bin/sh",
-        "# Binding and variables only: no supervision, --stage or --ulimit.",
+        "# Binding and variables only: no supervision, --stage or --ulimit, and no file for --rank-table auto.",
+        "# The status is that of the lowest rank that fails.",
         *(f"# {printable(note)}" for note in plan.notes),
         "pids=",
     ]
@@ -59,4 +60,9 @@ def plan_script(plan: Plan) -> str:
             folder = shlex.quote(rank.folder)
             line = f"mkdir -p -- {folder} && cd -- {folder} && {line} >>log.txt 2>&1"
         lines.append(f'{line} & pids="$pids $!"')
-    return "\n".join([*lines, 'status=0; for pid in $pids; do wait "$pid" || status=$?; done; exit $status']) + "\n"
+    return (
+        "\n".join(
+            [*lines, 'status=; for pid in $pids; do wait "$pid" || status=${status:-$?}; done; exit ${status:-0}']
+        )
+        + "\n"
+    )

@@ -64,10 +64,11 @@ class Nic(NamedTuple):
 
     name: str
     port: int
-    kind: str  # infiniband, omnipath, roce, efa or slingshot
-    active: bool
+    kind: str  # infiniband, omnipath, roce, efa, slingshot or unknown
+    active: bool  # up, and open to this job
     gbps: float | None
     location: Location
+    physical_function: str | None = None  # the PCI address behind a virtual function
 
     @property
     def label(self) -> str:

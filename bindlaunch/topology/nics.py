@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bindlaunch.idlist import numbered, whole_number
 from bindlaunch.topology.model import Nic
-from bindlaunch.topology.pci import PciTree
+from bindlaunch.topology.pci import PciTree, normal_address
 from bindlaunch.topology.source import Source
 
 RDMA = "sys/class/infiniband"
@@ -20,12 +20,14 @@ def read_nics(source: Source, pci: PciTree) -> tuple[Nic, ...]:
         location = pci.locate_path(f"{folder}/device")
         is_efa = source.integer(f"{folder}/device/vendor", 16) == AMAZON
         opens = _opens(source, folder)
+        parent = normal_address((source.resolve(f"{folder}/device/physfn") or "").rpartition("/")[2])
         for port in numbered(source.names(f"{folder}/ports")):
             state, layer, rate = (
                 source.read(f"{folder}/ports/{port}/{file}") for file in ("state", "link_layer", "rate")
             )
             active = opens and (state or "").partition(":")[0] == ACTIVE
-            nics.append(Nic(name, port, "efa" if is_efa else _kind(name, layer), active, _gbps(rate), location))
+            kind = "efa" if is_efa else _kind(name, layer)
+            nics.append(Nic(name, port, kind, active, _gbps(rate), location, parent))
     for number in numbered(source.names(SLINGSHOT), "cxi"):
         device = f"{SLINGSHOT}/cxi{number}/device"
         active = source.read(f"{device}/port/0/link/state") in (None, "up")
@@ -36,8 +38,7 @@ def read_nics(source: Source, pci: PciTree) -> tuple[Nic, ...]:
 def _kind(name: str, link_layer: str | None) -> str:
     if name.startswith(("hfi1", "opa")):
         return "omnipath"
-    # Kernels from before RoCE have no link_layer file.
-    return "infiniband" if link_layer in ("InfiniBand", None) else "roce"
+    return "infiniband" if link_layer == "InfiniBand" else "roce" if link_layer else "unknown"
 
 
 def _opens(source: Source, folder: str) -> bool:

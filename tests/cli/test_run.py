@@ -276,3 +276,10 @@ def test_exec_keeps_its_pid_and_its_descriptors():
     )
     before, after, descriptor = output(done).split()
     assert (after, descriptor) == (before, "/dev/null")
+
+
+@needs.programs("taskset")
+@pytest.mark.parametrize(("statuses", "expected"), [("0", 0), ("$((RANK * 2 + 3))", 3)])
+def test_the_shell_lines_return_the_status_of_the_lowest_rank_that_fails(statuses, expected):
+    options = ("--format", "shell", "--nproc-per-node", 2, "--mem", "off")
+    assert call("sh", "-c", output(run("plan", *options, "sh", "-c", f"exit {statuses}"))).returncode == expected

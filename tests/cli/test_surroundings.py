@@ -88,6 +88,8 @@ def test_as_a_user_who_is_not_root_with_a_read_only_home():
 def test_without_sys_or_proc(folders):
     hide = f'for folder in {folders}; do mount -t tmpfs none $folder; done; exec "$@"'
     assert "/sys cannot be read" in tour("unshare", "--mount", "sh", "-ec", hide, "-").stderr
+    done = call("unshare", "--mount", "sh", "-ec", hide, "-", *BINDLAUNCH, "capture", "node.tar.gz")
+    assert done.returncode == 125 and "nothing to capture" in done.stderr
 
 
 def imported_by(*arguments):

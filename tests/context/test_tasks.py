@@ -147,3 +147,10 @@ def test_a_scripts_copy_of_the_local_rank_does_not_hide_the_launcher():
 def test_flux_does_not_guess_the_local_size_of_an_uneven_job():
     env = {"FLUX_TASK_RANK": "3", "FLUX_JOB_SIZE": "5", "FLUX_TASK_LOCAL_ID": "3", "FLUX_JOB_NNODES": "2"}
     assert task(env).local_size is None
+
+
+def test_slurms_stale_counts_do_not_stop_an_inner_launcher():
+    stale = {**STEP, "SLURM_STEP_TASKS_PER_NODE": "1"}
+    assert task({**stale, **OPEN_MPI}).rank == 6
+    with pytest.raises(InputError, match="no entry for node 1"):
+        task(stale)

@@ -276,3 +276,9 @@ def test_the_printed_line_of_a_script_runs_in_a_shell():
     write("train.py", "import sys; print(sys.argv[1:])")
     line = output(run("sweep", write("g.yaml", "command: train.py\n" + axes("a: 1")), "--print"))
     assert output(call("sh", "-c", line)) == "['--a', '1']\n"
+
+
+def test_what_the_locale_cannot_spell_is_printed_as_the_file_has_it():
+    Path("g.yaml").write_bytes(axes("a: \u4e2d\U0001f600").encode())
+    done = run("sweep", "g.yaml", "--print", "--", "p", env={"PYTHONIOENCODING": "gbk"}, text=False)
+    assert done.stdout == "p --a '\u4e2d".encode("gbk") + "\U0001f600'\n".encode()

@@ -200,4 +200,4 @@ def test_lost_output_that_cannot_even_be_reported_is_no_success(jobs):
 
 
 def test_a_log_dir_of_dev_null_keeps_nothing():
-    assert output(run("--log-dir", "/dev/null", "echo", "shown")) == "shown\n" and not os.listdir()
+    assert output(run("--log-dir", "/dev/null", "--tee", 3, "echo", "shown")) == "shown\n" and not os.listdir()

@@ -158,7 +158,8 @@ def test_ranks_spread_over_cards_before_they_share_one_through_its_virtual_funct
     function = machine.folder_of("0000:01:00.0")[:-1] + "2"
     machine.links["sys/class/infiniband/mlx5_1"] = f"/{function}/infiniband/mlx5_1"
     machine.links[f"{function}/infiniband/mlx5_1/device"] = "../.."
-    machine.having({f"{function}/numa_node": 0, f"{function}/infiniband/mlx5_1/ports/1/state": "4: ACTIVE"})
+    port = f"{function}/infiniband/mlx5_1/ports/1"
+    machine.having({f"{function}/numa_node": 0, f"{port}/state": "4: ACTIVE", f"{port}/link_layer": "InfiniBand"})
     assert adapters(machine, 3) == ["mlx5_0:1", "mlx5_2:1", "mlx5_1:1"]
 
 
@@ -179,3 +180,30 @@ def test_an_explicit_scope_holds_with_every_cpu_policy():
     for policy in ("l3", "auto"):
         with pytest.raises(PlacementError, match="--scope node: this job has no core on the node"):
             dgx_a100().granted("64-127").plan(2, cpu=policy, scope="node")
+
+
+def test_a_rank_without_a_device_measures_from_all_its_nodes():
+    machine = Machine().nic("a", 0x10, 0).nic("b", 0x20, 1)
+    assert (adapters(machine, 1, ib="near"), adapters(machine, 2, ib="near")) == (["a:1,b:1"], ["a:1", "b:1"])
+
+
+def test_virtual_functions_draw_no_more_ranks_onto_their_cable():
+    machine = Machine(sockets=1).nic("a", 0x10, 0).nic("b", 0x20, 0)
+    for number in (1, 2, 3):
+        machine.nic(f"vf{number}", f"0000:10:00.{number}", 0)
+        machine.links[machine.folder_of(f"0000:10:00.{number}") + "/physfn"] = "/" + machine.folder_of("0000:10:00.0")
+    assert adapters(machine, 4).count("b:1") == 2
+
+
+def test_a_port_of_unknown_kind_does_not_displace_the_others():
+    machine = Machine().nic("odd", 0x10, 1, gbps=10).nic("roce", 0x20, 0, layer="Ethernet")
+    assert adapters(machine.lacking("odd/ports/1/link_layer"), 1) == ["roce:1"]
+
+
+def test_open_mpi_is_told_the_port_where_a_card_has_several():
+    plan = Machine().nic("mlx4_0", 0x10, 0, ports=(True, True)).plan(2, ib="single")
+    assert variable(plan, "OMPI_MCA_btl_openib_if_include") == ["mlx4_0:1", "mlx4_0:2"]
+
+
+def test_cards_of_unknown_place_beside_ours_get_a_note():
+    assert "may share" in Machine().nvidia(1, 0).nvidia(2, -1, opens=False).plan(1).remarks[0]

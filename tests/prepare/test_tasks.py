@@ -164,6 +164,12 @@ ONE_A_NODE = {"TORCHELASTIC_RUN_ID": "x", "RANK": 1, "WORLD_SIZE": 2, "LOCAL_RAN
         ({}, SECOND_OF_TWO, 1, 2),
         ({"PET_NNODES": 2, "PET_NODE_RANK": 1, "PET_NPROC_PER_NODE": "auto", "MASTER_ADDR": "first"}, {}, 1, 2),
         ({"LOCAL_RANK": 1}, {**SECOND_OF_TWO, "nproc_per_node": 2}, 3, 4),
+        (
+            {"LOCAL_RANK": 1, "PET_NNODES": 2, "PET_NODE_RANK": 1, "PET_MASTER_ADDR": "first"},
+            {"nproc_per_node": 2},
+            3,
+            4,
+        ),
         (HYDRA, SECOND_OF_TWO, 3, 4),
         (
             {"PMI_RANK": 2, "PMI_SIZE": 3, "MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": 1},
@@ -172,7 +178,7 @@ ONE_A_NODE = {"TORCHELASTIC_RUN_ID": "x", "RANK": 1, "WORLD_SIZE": 2, "LOCAL_RAN
             3,
         ),
     ],
-    ids=["alone", "pod", "shell loop", "an mpirun a node", "uneven mpirun"],
+    ids=["alone", "pod", "shell loop", "loop in a pod", "an mpirun a node", "uneven mpirun"],
 )
 def test_exec_takes_from_the_options_what_its_launcher_does_not_know(monkeypatch, env, options, rank, size):
     assert identity(monkeypatch, env, **options) == [str(rank), str(size), "1", "2", "first"]
@@ -192,9 +198,23 @@ def test_exec_refuses_options_that_contradict_the_step(step, options):
 def test_torchruns_one_rank_on_a_node_stays_in_its_job(monkeypatch):
     env = {**ONE_A_NODE, "MASTER_ADDR": "first"}
     assert identity(monkeypatch, env, as_task=False) == ["1", "2", "1", "2", "first"]
-    with pytest.raises(InputError, match="a job apart"):
-        identity(monkeypatch, env, as_task=False, nproc_per_node=2)
+    assert identity(monkeypatch, env, as_task=False, nproc_per_node=2) == ["2", "4", "1", "2", "first"]
+    assert identity(monkeypatch, env, as_task=False, nproc_per_node=2, nnodes=2)[:2] == ["2", "4"]
     assert identity(monkeypatch, env, as_task=False, nproc_per_node=2, standalone=True)[:2] == ["0", "2"]
+    with pytest.raises(InputError, match="torchrun holds the port"):
+        identity(monkeypatch, {"TORCHELASTIC_USE_AGENT_STORE": True}, as_task=False, nproc_per_node=2)
+
+
+@pytest.mark.parametrize(
+    "pod", [{"PET_NNODES": "1:2", "PET_NODE_RANK": 0}, {"PET_NNODES": 2, "PET_RDZV_BACKEND": "c10d"}]
+)
+def test_exec_leaves_an_elastic_pod_to_the_torchrun_that_it_starts(monkeypatch, pod):
+    assert identity(monkeypatch, pod)[:2] == ["0", "1"]
+
+
+def test_the_master_of_an_earlier_launch_is_not_inherited(step):
+    env = {"MASTER_ADDR": "gpu01", "TORCHELASTIC_RUN_ID": "none"}
+    assert step(Machine(), 0, env).plan.ranks[0].env["MASTER_ADDR"] == "gpu07"
 
 
 def test_tasks_that_a_rank_table_has_no_place_for_are_refused(step):

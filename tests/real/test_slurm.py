@@ -327,3 +327,23 @@ def test_wait_on_a_sweep_covers_the_trials_of_earlier_submissions():
         assert any("waiting" in line for line in waiting.stderr)
         write("go", "")
         assert waiting.wait(PATIENCE_S) == 1 and states() == ["failed"]
+
+
+@needs.module("torch")
+@pytest.mark.parametrize("outer", ["srun", "exec"])
+def test_exec_may_stand_both_outside_and_inside_torchrun(outer):
+    inner = "torchrun --nproc-per-node 2 --master-port 29514 --no-python bindlaunch exec printenv WORLD_SIZE"
+    job = queued("-N1", "-n1", "-c2", write("job", f"#!/bin/sh\n{outer} bindlaunch exec {inner}\n"))
+    assert ended(job)[0] == "COMPLETED" and read("job.out").splitlines().count("2") == 2, read("job.out")
+
+
+@needs.programs("mpirun.mpich")
+def test_check_follows_mpirun_through_the_step_of_its_daemons():
+    script = """
+        #!/bin/sh
+        mpirun.mpich -n 2 sh -c 'touch up.$PMI_RANK; exec sleep 1000' &
+        until [ -e up.0 ] && [ -e up.1 ]; do sleep 0.1; done
+        bindlaunch check --format json $! > audit; kill $!
+    """
+    ended(queued("-N2", "-n2", write("job", script)))
+    assert sorted(rank["rank"] for rank in json.loads(read("audit"))["ranks"]) == [0, 1]

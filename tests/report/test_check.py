@@ -122,3 +122,12 @@ def test_checks_that_run_side_by_side_are_no_ranks():
     alone = ("unshare", "--pid", "--fork", "--mount-proc")
     done = call(*alone, *BINDLAUNCH, "--nproc-per-node", 2, "--on-failure", "wait", *BINDLAUNCH, "check")
     assert done.stdout == "" and done.stderr.count("no rank of yours") == 2
+
+
+def test_a_rank_is_told_from_the_shell_that_wraps_its_exec(jobs):
+    wrapped = f"bindlaunch exec --cpu-list {CPUS[0]} sh -c 'echo $$ > pid; touch ready; exec sleep 1000'; :"
+    launcher = jobs.start("--cpu", "off", "sh", "-c", wrapped)
+    wait_for_files("ready", 1)
+    done = run("check", "--format", "json", "--vendor", "none", launcher.pid)
+    launcher.terminate()
+    assert [rank["pid"] for rank in json.loads(done.stdout)["ranks"]] == [int(read("pid"))]

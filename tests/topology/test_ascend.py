@@ -123,3 +123,9 @@ def test_published_output_of_every_chip():
         48,
     ]
     assert parse_affinities(sample("910c_topo")) == {}
+
+
+def test_without_a_driver_no_npu_can_be_used_and_that_is_said():
+    machine = Machine().having({"dev/null": ""})
+    machine.pci(0x10, "19e5:d802", "1200", 0)
+    assert machine.probe().devices == () and "no Ascend driver" in machine.probe().notes[0]

@@ -130,3 +130,7 @@ def test_without_the_kfd_tree_only_cards_whose_files_open_count():
 def test_the_bus_says_whose_card_it_is_whatever_kfd_reports():
     topology = Machine().kfd(0x10, 0, ids="1d94:54b7", vendor_id=0x1002).probe()
     assert ([device.vendor for device in topology.devices], topology.notes) == (["hygon"], ())
+
+
+def test_render_nodes_are_no_use_without_the_drivers_own_file():
+    assert amd().lacking("dev/kfd").probe().devices == ()

@@ -59,9 +59,10 @@ class _Processes:
     def ranks_of(self, pid: int) -> list[int]:
         if pid not in self.infos:
             raise InputError(f"there is no process {pid} on this node; has the job ended?")
-        if self.infos[pid]["name"] == "srun":
-            return self.ranks_among(self._tasks_of_srun(pid))
-        return self.ranks_among(self._family(pid)) or self._self_bound_children(pid) or [pid]
+        family = self._family(pid)
+        tasks = [task for each in family if self.infos[each]["name"] == "srun" for task in self._tasks_of_srun(each)]
+        found = self.ranks_among([*family, *(each for task in tasks for each in self._family(task))])
+        return found if found or self.infos[pid]["name"] == "srun" else self._self_bound_children(pid) or [pid]
 
     def ranks_among(self, pids: Sequence[int]) -> list[int]:
         """A rank has an identity that its parent lacks. One with ranks below it is itself a launcher."""
@@ -71,8 +72,9 @@ class _Processes:
             if identity and not self._has_parents_identity(pid):
                 # An orphaned data loader has the identity too, and is still in its rank's process group.
                 with contextlib.suppress(OSError):
-                    key = identity, os.getpgid(pid)
-                    first_of[key] = pid if pid == key[1] else first_of.get(key, pid)
+                    group = os.getpgid(pid)
+                    key = identity, group, self._env(pid).get(PLANNED_CPUS)
+                    first_of[key] = pid if pid == group else first_of.get(key, pid)
         starts = set(first_of.values())
         return [pid for pid in starts if starts.isdisjoint(self._family(pid)[1:]) and not self._is_helper(pid)]
 
@@ -129,6 +131,6 @@ def _identity(env: Mapping[str, str]) -> tuple[int, int | None, object] | None:
     job = tuple(map(env.get, JOB_MARKERS))
     with contextlib.suppress(InputError):
         if task := detect(Process(env)):
-            return task.rank, task.local_rank, job
+            return task.rank, task.local_rank, (task.launcher, job)
     rank = whole_number(env.get("RANK_ID"))
     return None if rank is None else (rank, None, job)

@@ -31,8 +31,10 @@ def discover(search: Search) -> Found:
     ]
     files = [number for number in numbered(source.names("dev"), "davinci") if source.opens(f"dev/davinci{number}")]
     locations = {card.address: search.pci.locate(card.address) for card in cards}
-    if not files and (not cards or (source.is_folder("dev") and any(card.driver for card in cards))):
-        return Found(cards=tuple(locations.values()), runtime=RUNTIME)
+    if not files and (not cards or source.is_folder("dev")):
+        if cards and not any(card.driver for card in cards):
+            notes.append("no Ascend driver is loaded, so the NPUs on the bus cannot be used")
+        return Found((), tuple(locations.values()), RUNTIME, tuple(notes))
     try:
         chips = _ask(source, files, notes)
     except ToolError as error:

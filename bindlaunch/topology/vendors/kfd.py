@@ -72,10 +72,14 @@ def discover(search: Search) -> Found:
     )
 
 
+def _opens(source: Source, render_minors: list[int]) -> bool:
+    has_driver = source.opens("dev/kfd") or source.opens("dev/mkfd")
+    return has_driver and all(source.opens(f"dev/dri/renderD{minor}") for minor in render_minors)
+
+
 def _from_bus(source: Source, card: Card) -> Gpu:
     minors = numbered(source.names(f"{DEVICES}/{card.address}/drm"), "renderD")
-    has_driver = source.opens("dev/kfd") or source.opens("dev/mkfd")
-    opens = has_driver and all(source.opens(f"dev/dri/renderD{minor}") for minor in minors)
+    opens = _opens(source, minors)
     return Gpu(card.address, card.device_id, card.vendor_id, None, opens, card.device_id in INTEGRATED_CHIPS)
 
 
@@ -100,7 +104,7 @@ def _from_kfd(search: Search) -> list[Gpu]:
                 fields.get("device_id"),
                 source.integer(f"{DEVICES}/{address}/vendor", 16) or fields.get("vendor_id"),
                 f"GPU-{unique_id:016x}".removesuffix("00000000") if unique_id else None,
-                opens=minor is None or source.opens(f"dev/dri/renderD{minor}"),
+                opens=_opens(source, [] if minor is None else [minor]),
                 integrated=integrated,
             )
         )

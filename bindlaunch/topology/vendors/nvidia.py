@@ -74,7 +74,7 @@ def _usable(source: Source, gpus: list[Gpu], value: str, notes: list[str]) -> li
             return []
         usable, doubt = [], ""  # a container without GPUs, or device files that the first user has yet to create
     else:
-        usable, doubt = [], "no NVIDIA driver is loaded, so the GPUs on the PCI bus cannot be used"
+        usable, doubt = [], "no NVIDIA driver or device file can be seen, so the GPUs on the bus cannot be used"
     if doubt is None and "MIG-" in value:
         doubt = "it is unknown where the MIG devices sit"
     if doubt is None and "GPU-" in value and not all(gpu.uuid for gpu in usable):
