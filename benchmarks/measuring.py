@@ -15,11 +15,12 @@ from collections.abc import Callable, Mapping, Sequence
 BINDLAUNCH = [sys.executable, "-m", "bindlaunch"]
 BARE_LOOP = (
     "import os, sys\n"
-    "pids = [os.posix_spawnp(sys.argv[2], sys.argv[2:], {**os.environ, 'RANK': "
-    "str(n)}) for n in range(int(sys.argv[1]))]\n"
+    "pids = [os.posix_spawnp(sys.argv[2], sys.argv[2:], {**os.environ, 'RANK': str(n)})"
+    " for n in range(int(sys.argv[1]))]\n"
     "for pid in pids: os.waitpid(pid, 0)"
 )
-PATIENCE_S = 120
+PEERS = ("Open MPI", "torchrun")
+PATIENCE_S = 60
 Command = Sequence[str]
 
 
@@ -64,9 +65,15 @@ def medians(
     samples: dict[str, list[float]] = {name: [] for name in commands}
     for run in range(runs):
         for name, command in commands.items():
-            if name != "torchrun" or run < 3:
+            if name == "torchrun" and run >= 3:
+                continue
+            try:
                 samples[name].append(measure(command))
-    return {name: statistics.median(values) for name, values in samples.items()}
+            except RuntimeError as error:
+                if name not in PEERS:
+                    raise
+                print(f"  not counted: {error}", flush=True)  # Open MPI now and then hangs with 512 ranks
+    return {name: statistics.median(values) for name, values in samples.items() if values}
 
 
 def seconds_to_call(function: Callable[[], object], runs: int) -> float:

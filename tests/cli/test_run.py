@@ -6,6 +6,7 @@ import venv
 
 import pytest
 
+from tests.support import needs
 from tests.support.machines import Machine, dgx_a100, four_gpus
 from tests.support.running import BINDLAUNCH, ROOT, call, lines, output, planned, refusal, run, write
 
