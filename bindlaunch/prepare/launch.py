@@ -15,6 +15,7 @@ from bindlaunch.policies.plan import Plan
 from bindlaunch.policies.planner import plan_node
 from bindlaunch.policies.request import Command
 from bindlaunch.policies.tasks import plan_task, with_step_cpus
+from bindlaunch.prepare.master import CHOSEN_MASTER
 from bindlaunch.prepare.membership import completed, job_of_node, job_of_task
 from bindlaunch.prepare.options import Given, parse
 from bindlaunch.prepare.request import AROUND_EXEC, Options, check_supervision, needs_supervisor, supervision_from
@@ -126,6 +127,8 @@ def _job(situation: Situation, task: Task | None, as_task: bool) -> tuple[Job, T
     else:
         job = job_of_node(situation, task)
     variables = {}
+    if job.master_addr and job.master_addr not in (LOOPBACK, situation.env.get("MASTER_ADDR")):
+        variables[CHOSEN_MASTER] = job.master_addr
     if table or npus or "hccl_connect_timeout" in options:
         from bindlaunch.policies.hccl import base_port_variable, timeout_variable
 

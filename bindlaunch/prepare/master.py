@@ -14,6 +14,7 @@ from bindlaunch.prepare.request import AROUND_EXEC, Options
 from bindlaunch.prepare.situation import Situation
 
 LOCAL_NAMES = ("localhost", LOOPBACK, "::1")
+CHOSEN_MASTER = "BINDLAUNCH_MASTER"  # marks a MASTER_ADDR as ours, for a job that one of the ranks submits
 AGREEMENT_TIMEOUT_S = 300
 
 
@@ -128,11 +129,11 @@ def _agreed_port(env: Mapping[str, str], task: Task | None) -> int:
 
 
 def _inherited_master(env: Mapping[str, str], task: Task | None) -> str | None:
-    """Leave out what would hang the job: an outer or earlier launcher's address, and one that means "this host"."""
+    """Leave out what would hang the job: the address of an earlier launch, and one that means "this host"."""
     address = env.get("MASTER_ADDR")
     if task and task.launcher in ("torchrun", "LOCAL_RANK"):
         return address
-    return None if address in LOCAL_NAMES or (task and "TORCHELASTIC_RUN_ID" in env) else address
+    return None if address in LOCAL_NAMES or (task and address == env.get(CHOSEN_MASTER)) else address
 
 
 def _known_master(env: Mapping[str, str], task: Task | None) -> str | None:

@@ -212,9 +212,11 @@ def test_exec_leaves_an_elastic_pod_to_the_torchrun_that_it_starts(monkeypatch, 
     assert identity(monkeypatch, pod)[:2] == ["0", "1"]
 
 
-def test_the_master_of_an_earlier_launch_is_not_inherited(step):
-    env = {"MASTER_ADDR": "gpu01", "TORCHELASTIC_RUN_ID": "none"}
-    assert step(Machine(), 0, env).plan.ranks[0].env["MASTER_ADDR"] == "gpu07"
+def test_the_master_of_an_earlier_launch_is_not_inherited_but_the_scripts_own_is(step):
+    earlier = step(Machine(), 0, {"SLURM_STEP_NODELIST": "gpu[01-02]"}).plan.ranks[0].env
+    left = {name: value for name, value in earlier.items() if "MASTER" in name}
+    assert step(Machine(), 0, left).plan.ranks[0].env["MASTER_ADDR"] == "gpu07"
+    assert step(Machine(), 0, {**left, "MASTER_ADDR": "gpu07-ib"}).plan.ranks[0].env["MASTER_ADDR"] == "gpu07-ib"
 
 
 def test_tasks_that_a_rank_table_has_no_place_for_are_refused(step):

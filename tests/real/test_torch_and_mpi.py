@@ -152,20 +152,9 @@ def test_bindlaunch_comes_into_an_old_image_by_a_read_only_mount():
         chroot=$(PATH=$PATH:/usr/sbin command -v chroot)
         PATH=/bin PYTHONPATH=/old PYTHONHOME=/old exec $chroot . "$@"
     """
-    rank = "echo $RANK $PYTHONHOME; grep -c Cpus_allowed_list /proc/self/status"
-    done = call(
-        "unshare",
-        "--mount",
-        "sh",
-        "-ec",
-        enter,
-        "-",
-        "/opt/bindlaunch/bindlaunch",
-        "exec",
-        "--",
-        "sh",
-        "-c",
-        rank,
-        env={"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"},
-    )
-    assert output(done) == "0 /old\n1\n"
+    inside = ("unshare", "--mount", "sh", "-ec", enter, "-", "/opt/bindlaunch/bindlaunch")
+    rank = "echo $RANK $PYTHONHOME $LD_LIBRARY_PATH; grep -c Cpus_allowed_list /proc/self/status"
+    env = {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1", "LD_LIBRARY_PATH": "/images/own"}
+    done = call(*inside, "exec", "--", "sh", "-c", rank, env=env)
+    assert output(done) == "0 /old /images/own\n1\n"
+    assert "socket 0" in output(call(*inside, "topo")) and "--print" in output(call(*inside, "sweep", "--help"))
