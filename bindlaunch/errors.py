@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from difflib import get_close_matches
+
+from bindlaunch.notes import Message
+
 REFUSED = 125
 
 
@@ -9,21 +13,36 @@ class BindlaunchError(Exception):
     """Base of all our errors. `status` is what the command line exits with."""
 
     status = REFUSED
+    kind = "error"
+
+    def __init__(self, text: object = "", *details: object, remedy: str = "") -> None:
+        self.message = Message(self.kind, str(text), remedy)
+        super().__init__(str(self.message), *details)
+
+    def about(self, subject: str) -> InputError:
+        """Return the same complaint, led by the option, variable or line that it is about."""
+        return InputError(self.message.about(subject).text, remedy=self.message.remedy)
 
 
 class InputError(BindlaunchError):
     """An option, a variable or a file cannot be used."""
 
+    kind = "input"
+
 
 class PlacementError(BindlaunchError):
     """This machine, or the part of it that the job may use, cannot give what was asked for."""
+
+    kind = "placement"
 
 
 class LaunchError(BindlaunchError):
     """The ranks cannot be started."""
 
-    def __init__(self, message: str, status: int = REFUSED) -> None:
-        super().__init__(message)
+    kind = "launch"
+
+    def __init__(self, message: str, status: int = REFUSED, *, remedy: str = "") -> None:
+        super().__init__(message, remedy=remedy)
         self.status = status
 
 
@@ -42,8 +61,6 @@ def abridged(names: list[str], limit: int = 8) -> str:
 
 
 def suggestion(word: str, known: list[str]) -> str:
-    """Return "; did you mean X?" if a known word is close, else nothing."""
-    from difflib import get_close_matches
-
+    """Return "did you mean X?" if a known word is close, else nothing."""
     close = get_close_matches(word[:100], known, n=1, cutoff=0.7)
-    return f"; did you mean {close[0]}?" if close else ""
+    return f"did you mean {close[0]}?" if close else ""

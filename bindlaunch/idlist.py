@@ -19,7 +19,7 @@ def parse_ranges(text: str) -> list[range]:
     """Read `0-3,8,16-31:2`, keeping the order."""
     parts = text.replace(",", " ").split()
     if len(parts) > MAX_RANGES:
-        raise InputError(f"{excerpt(text)} has more than {MAX_RANGES} entries; use ranges such as 0-7")
+        raise InputError(f"{excerpt(text)} has more than {MAX_RANGES} entries", remedy="use ranges such as 0-7")
     ranges = []
     for part in parts:
         span, colon, stride = part.partition(":")
@@ -30,12 +30,12 @@ def parse_ranges(text: str) -> list[range]:
             whole_number(stride if colon else "1"),
         )
         if first is None or last is None or not step or last < first:
-            raise InputError(f"{excerpt(part)} is not a number or a rising range; write a list such as 0-3,8")
+            raise InputError(f"{excerpt(part)} is not a number or a rising range", remedy="write a list such as 0-3,8")
         if last > MAX_ID:
             raise InputError(f"{excerpt(part)} goes beyond {MAX_ID}, the highest number that a list may hold")
         ranges.append(range(first, last + 1, step))
     if sum(map(len, ranges)) > 4 * MAX_ID:
-        raise InputError(f"{excerpt(text)} repeats too many numbers; name each once")
+        raise InputError(f"{excerpt(text)} repeats too many numbers", remedy="name each once")
     return ranges
 
 

@@ -6,6 +6,8 @@ import contextlib
 import os
 import sys
 
+from bindlaunch.notes import Message
+
 
 def encoded(text: str) -> bytes:
     """Give back the bytes that the user typed. Text from a file that the locale cannot spell becomes UTF-8."""
@@ -15,10 +17,10 @@ def encoded(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-def message(text: str) -> bytes:
+def message(text: Message | str) -> bytes:
     return encoded(f"bindlaunch: {text}\n")
 
 
-def say(text: str) -> None:
+def say(text: Message | str) -> None:
     with contextlib.suppress(OSError):  # there is nowhere left to complain
         os.write(2, message(text))

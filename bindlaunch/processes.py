@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Collection, Iterator
+from typing import NamedTuple
 
 from bindlaunch.errors import BindlaunchError
 from bindlaunch.idlist import whole_number
-from bindlaunch.records import NamedTuple
 
 
 class Process(NamedTuple):

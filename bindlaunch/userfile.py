@@ -32,7 +32,9 @@ def read_text(path: str, what: str, limit_mib: int) -> str:
         data = file.read(SMALL_FILE_BYTES)  # a read allocates all that it asks for
         data += file.read(limit_mib * MIB) if len(data) == SMALL_FILE_BYTES else b""
     if len(data) > limit_mib * MIB:
-        raise InputError(f"{path} is larger than {limit_mib} MiB, the limit for a {what}; is it the right file?")
+        raise InputError(
+            f"{path} is larger than {limit_mib} MiB, the limit for a {what}", remedy="is it the right file?"
+        )
     return decode(data)
 
 
@@ -75,5 +77,5 @@ def os_errors(attempt: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"{attempt}: {error.strerror or error}; check the path, its permissions and the disk"
+            f"{attempt}: {error.strerror or error}", remedy="check the path, its permissions and the disk"
         ) from error

@@ -12,22 +12,22 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bindlaunch.ascend.hccn import parse_hccn_conf
+from bindlaunch.ascend.reader import parse_table
+from bindlaunch.ascend.writer import merged, table_text
 from bindlaunch.cli.parser import split
 from bindlaunch.cli.run import run_command
 from bindlaunch.context.detect import detect
 from bindlaunch.context.hostlist import count_at, hosts
 from bindlaunch.context.model import Process
-from bindlaunch.context.ranktable.hccn import parse_hccn_conf
-from bindlaunch.context.ranktable.reader import parse_table
-from bindlaunch.context.ranktable.writer import merged, table_text
 from bindlaunch.errors import BindlaunchError
 from bindlaunch.idlist import format_ids, parse_ids, parse_mask
 from bindlaunch.jobs.jobfile import parse_job_file
-from bindlaunch.jobs.options import SLURM_OPTIONS, SWEEP_OPTIONS
 from bindlaunch.jobs.sweep.arguments import arguments, shell_line
 from bindlaunch.jobs.sweep.description import describe
+from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS
+from bindlaunch.options.launch import OPTIONS
 from bindlaunch.policies.mapfile import CPU_ARRAYS, parse_map
-from bindlaunch.prepare.options import OPTIONS
 from bindlaunch.report.machine import machine_matrix, machine_tree
 from bindlaunch.report.picture import picture
 from bindlaunch.topology.capture import capture

@@ -12,14 +12,14 @@ from bindlaunch import processes
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Task
 from bindlaunch.errors import InputError, LaunchError
 from bindlaunch.idlist import format_ids
-from bindlaunch.launch import kernel
+from bindlaunch.launch.process import kernel
 from bindlaunch.messages import say
+from bindlaunch.options import values
+from bindlaunch.options.launch import MACHINE, PLACEMENT, as_given
+from bindlaunch.planning.launch import prepare
+from bindlaunch.planning.membership import TaskCountError
 from bindlaunch.policies.environment import BEFORE_BINDING, PLANNED_CPUS, PLANNED_DEVICES
 from bindlaunch.policies.plan import RankPlan
-from bindlaunch.prepare import values
-from bindlaunch.prepare.launch import prepare
-from bindlaunch.prepare.membership import TaskCountError
-from bindlaunch.prepare.options import MACHINE, PLACEMENT, as_given
 from bindlaunch.processes import require_linux
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
 
@@ -48,7 +48,7 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
     try:
         launch = prepare(given, (), as_task=True, task=task, only_binding=True)
     except TaskCountError as error:
-        raise InputError(f"{str(error).partition(';')[0]}; give bind both local_rank and local_size") from None
+        raise InputError(error.message.text, remedy="give bind both local_rank and local_size") from None
     for warning in launch.warnings:
         say(warning)
     (rank,) = launch.plan.ranks
@@ -70,7 +70,7 @@ def _count(name: str, value: object, lowest: int, highest: int) -> int:
     try:
         return values.integer(lowest, highest)(str(value))
     except InputError as error:
-        raise InputError(f"{name}: {error}") from None
+        raise error.about(name) from None
 
 
 def _undo_binding() -> None:
@@ -97,6 +97,6 @@ def _bind_threads(cpus: Sequence[int]) -> None:
                 continue
             except OSError as error:
                 raise LaunchError(
-                    f"cannot bind to CPUs {format_ids(cpus)}: {error.strerror}; is it forbidden here?"
+                    f"cannot bind to CPUs {format_ids(cpus)}: {error.strerror}", remedy="is it forbidden here?"
                 ) from error
         done |= found

@@ -13,16 +13,16 @@ from collections.abc import Sequence
 
 from bindlaunch.errors import BindlaunchError, InputError, LaunchError
 from bindlaunch.idlist import format_ids
-from bindlaunch.launch import kernel
-from bindlaunch.launch.binding import feasible
-from bindlaunch.launch.outcome import exit_status
-from bindlaunch.launch.supervision import Supervision
+from bindlaunch.launch.process import kernel
+from bindlaunch.launch.process.binding import feasible
+from bindlaunch.launch.process.worker import exit_status
 from bindlaunch.messages import say
+from bindlaunch.options.launch import OPTIONS, as_given, parse
+from bindlaunch.options.supervision import Supervision
+from bindlaunch.planning.launch import prepare
+from bindlaunch.planning.observe import read_topology
+from bindlaunch.planning.request import check_supervision, supervision_from
 from bindlaunch.policies.plan import Plan
-from bindlaunch.prepare.launch import prepare
-from bindlaunch.prepare.options import OPTIONS, as_given, parse
-from bindlaunch.prepare.request import check_supervision, supervision_from
-from bindlaunch.prepare.surroundings import read_topology
 from bindlaunch.processes import require_linux
 from bindlaunch.topology.model import Topology
 from bindlaunch.topology.probe import live_grant
@@ -46,7 +46,7 @@ def make_plan(
     """Plan this node's ranks. With a command and no topology the plan is ready to run, and holds a free port."""
     require_linux()
     if isinstance(command, (str, os.PathLike)):
-        raise InputError(f"the command is a list of words; write [{str(command)!r}]")
+        raise InputError("the command is a list of words", remedy=f"write [{str(command)!r}]")
     machine = topology if isinstance(topology, Topology) else None
     given = as_given({**options, "topology": None if machine else topology}, _PLAN_OPTIONS)
     return prepare(given, list(map(str, command)), to_launch=bool(command) and topology is None, topology=machine).plan
@@ -55,14 +55,14 @@ def make_plan(
 def run(plan: Plan, **options: object) -> int:
     """Start the plan's ranks, supervise them, and return the status that the command line would."""
     if not isinstance(plan, Plan):
-        raise InputError("run takes a plan; make one with make_plan(command)")
+        raise InputError("run takes a plan", remedy="make one with make_plan(command)")
     supervision = supervision_from(parse(as_given(options, _RUN_OPTIONS)), os.environ)
     check_supervision(supervision, plan)
     if not plan.ranks[0].argv:
-        raise InputError("this plan has no command; give make_plan one")
+        raise InputError("this plan has no command", remedy="give make_plan one")
     if foreign := {cpu for rank in plan.ranks for cpu in rank.cpus} - live_grant().cpuset:
         raise LaunchError(
-            f"the plan has CPUs {format_ids(foreign)}, which this process may not use; plan for this machine"
+            f"the plan has CPUs {format_ids(foreign)}, which this process may not use", remedy="plan for this machine"
         )
     plan = feasible(plan, memory_was_asked_for=plan.ranks[0].memory.policy not in ("preferred", "local"))
     for warning in plan.warnings:

@@ -10,12 +10,12 @@ from functools import cache
 from bindlaunch.cli.command import Command
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.idlist import whole_number
-from bindlaunch.prepare import values
-from bindlaunch.prepare.options import MACHINE, Given, Option, format_option, parse_own
-from bindlaunch.report.check.discovery import find_ranks
-from bindlaunch.report.check.findings import audit
-from bindlaunch.report.check.observation import observe
-from bindlaunch.report.check.rendering import audit_json, audit_table
+from bindlaunch.inspect.check.discovery import find_ranks
+from bindlaunch.inspect.check.findings import audit
+from bindlaunch.inspect.check.observation import observe
+from bindlaunch.inspect.check.rendering import audit_json, audit_table
+from bindlaunch.options import values
+from bindlaunch.options.launch import MACHINE, Given, Option, format_option, parse_own
 from bindlaunch.topology.model import Topology
 from bindlaunch.topology.probe import open_source, probe
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
@@ -31,7 +31,9 @@ def check(given: Given, words: Sequence[str]) -> int:
     options = parse_own(given, OWN)
     pids = [whole_number(word) or 0 for word in words]
     if not all(0 < pid < 2**31 for pid in pids):
-        raise InputError(f"{excerpt(' '.join(words))} is not a list of process ids; write `bindlaunch check [PID...]`")
+        raise InputError(
+            f"{excerpt(' '.join(words))} is not a list of process ids", remedy="write `bindlaunch check [PID...]`"
+        )
     source = open_source(options.get("topology"))
 
     @cache
@@ -44,7 +46,8 @@ def check(given: Given, words: Sequence[str]) -> int:
     result = audit(observe(find_ranks(pids), options.get("interval", 0.5)), as_seen_by)
     if not result.ranks:
         raise InputError(
-            f"no rank of yours can be found on {os.uname().nodename}; run this on the job's node, or give a PID"
+            f"no rank of yours can be found on {os.uname().nodename}",
+            remedy="run this on the job's node, or give a PID",
         )
     sys.stdout.write(audit_json(result) if options.get("format") == "json" else audit_table(result))
     return HAS_FINDINGS if result.findings else 0

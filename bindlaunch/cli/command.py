@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from bindlaunch.errors import InputError
-from bindlaunch.prepare.options import Given, Option
+from bindlaunch.options.launch import Given, Option
 
 Action = Callable[[Given, Sequence[str]], int]
 HELP = Option("help", aliases=("-h",))
@@ -60,12 +60,14 @@ class Command:
 
 def require_target(words: Sequence[str]) -> None:
     if not words:
-        raise InputError("there is nothing to run; put script.py, -m module or a program after the options")
+        raise InputError("there is nothing to run", remedy="put script.py, -m module or a program after the options")
 
 
 def exactly(count: int, words: Sequence[str], usage: str) -> None:
     if len(words) != count:
-        raise InputError(f"{'too few' if len(words) < count else 'too many'} arguments; write `bindlaunch {usage}`")
+        raise InputError(
+            f"{'too few' if len(words) < count else 'too many'} arguments", remedy=f"write `bindlaunch {usage}`"
+        )
 
 
 def without(given: Given, options: Sequence[Option]) -> Given:

@@ -11,10 +11,10 @@ from bindlaunch import userfile
 from bindlaunch.cli.command import Command, exactly
 from bindlaunch.errors import InputError
 from bindlaunch.messages import say
-from bindlaunch.policies.request import Placement
+from bindlaunch.options.launch import MACHINE, Given, format_option, parse_own
+from bindlaunch.options.placement import Placement
+from bindlaunch.planning.observe import find_task
 from bindlaunch.policies.tasks import with_step_cpus
-from bindlaunch.prepare.options import MACHINE, Given, format_option, parse_own
-from bindlaunch.prepare.surroundings import find_task
 from bindlaunch.report.machine import machine_matrix, machine_tree
 from bindlaunch.topology.cpus import online_cpus
 from bindlaunch.topology.document import topology_document
@@ -53,11 +53,13 @@ def capture(given: Given, words: Sequence[str]) -> int:
     exactly(1, words, "capture FILE.tar.gz")
     path = words[0]
     if os.path.isfile(path) and os.path.getsize(path) and not os.path.islink(path):
-        raise InputError(f"{path} exists; remove it, or choose another name")
+        raise InputError(f"{path} exists", remedy="remove it, or choose another name")
     stored = parse_own(given, MACHINE).get("topology")
     source = open_source(stored)
     if not stored and not online_cpus(source):
-        raise InputError("/sys cannot be read, so there is nothing to capture; mount it, or leave the container")
+        raise InputError(
+            "/sys cannot be read, so there is nothing to capture", remedy="mount it, or leave the container"
+        )
     topology = probe(source, {}, "none")
     task = None if stored else find_task(os.environ, topology)
     userfile.replace(path, capture(source, (with_step_cpus(topology, Placement(), task) if task else topology).grant))

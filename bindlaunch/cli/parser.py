@@ -13,22 +13,22 @@ from click.shell_completion import CompletionItem, shell_complete
 from bindlaunch.cli.command import Command
 from bindlaunch.cli.registry import COMMANDS, load
 from bindlaunch.errors import InputError, suggestion
-from bindlaunch.prepare.options import Given, Option
+from bindlaunch.options.launch import Given, Option
 
 PATH_METAVARS = ("FILE", "DIR", "PATH", "GLOB")
 
 
 def split(command: Command, arguments: Sequence[str], name: str) -> tuple[Given, Sequence[str]]:
-    see_help = f"; see `bindlaunch {name} --help`"
+    see_help = f"see `bindlaunch {name} --help`"
     try:
         values = _for_click(command, name).make_context(name, list(arguments)).params
     except click.NoSuchOption as error:
         flags = [option.flag for option in command.options.values()]
         longer = [flag for flag in flags if flag.startswith(error.option_name)]
-        hint = f"; did you mean {longer[0]}?" if len(longer) == 1 else suggestion(error.option_name, flags)
-        raise InputError(f"there is no option {error.option_name}{hint or see_help}") from None
+        hint = f"did you mean {longer[0]}?" if len(longer) == 1 else suggestion(error.option_name, flags)
+        raise InputError(f"there is no option {error.option_name}", remedy=hint or see_help) from None
     except click.ClickException as error:
-        raise InputError(error.format_message().rstrip(".") + see_help) from None
+        raise InputError(error.format_message().rstrip("."), remedy=see_help) from None
     words = values.pop("words")
     return {option: value for option, value in values.items() if value not in (None, False, ())}, words
 

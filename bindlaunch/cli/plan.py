@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from bindlaunch.cli.command import Command, without
 from bindlaunch.cli.run import VERBOSE
+from bindlaunch.options.launch import OPTIONS, SECTIONS, Given, format_option, parse_own
+from bindlaunch.planning.launch import prepare
 from bindlaunch.policies.document import plan_document
-from bindlaunch.prepare.launch import prepare
-from bindlaunch.prepare.options import OPTIONS, SECTIONS, Given, format_option, parse_own
 from bindlaunch.report.plan import plan_notes, plan_script, plan_table
 
 FORMAT = format_option("table", "json", "shell", "svg")

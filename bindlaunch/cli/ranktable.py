@@ -7,16 +7,16 @@ import sys
 from collections.abc import Sequence
 
 from bindlaunch import userfile
+from bindlaunch.ascend.files import read_table, server_table
+from bindlaunch.ascend.rules import chip_warnings
+from bindlaunch.ascend.table import RankTable, normal_ip
+from bindlaunch.ascend.writer import merged, table_text
 from bindlaunch.cli.command import Action, Command, exactly
-from bindlaunch.context.ranktable.rules import chip_warnings
-from bindlaunch.context.ranktable.table import RankTable, normal_ip
-from bindlaunch.context.ranktable.writer import merged, table_text
 from bindlaunch.errors import InputError, counted, excerpt
 from bindlaunch.messages import say
-from bindlaunch.prepare import values
-from bindlaunch.prepare.options import MACHINE, OPTIONS, Given, Option, parse_own
-from bindlaunch.prepare.surroundings import read_topology
-from bindlaunch.prepare.tables import read_table, server_table
+from bindlaunch.options import values
+from bindlaunch.options.launch import MACHINE, OPTIONS, Given, Option, parse_own
+from bindlaunch.planning.observe import read_topology
 from bindlaunch.topology.model import Device
 
 
@@ -71,7 +71,7 @@ def _npus(topology: str | None) -> list[Device]:
 
 def _read(paths: Sequence[str], verb: str) -> list[RankTable]:
     if not paths:
-        raise InputError(f"there is nothing to {verb}; write `bindlaunch ranktable {verb} FILE...`")
+        raise InputError(f"there is nothing to {verb}", remedy=f"write `bindlaunch ranktable {verb} FILE...`")
     return [read_table(path) for path in paths]
 
 

@@ -25,7 +25,9 @@ def dispatch(arguments: Sequence[str]) -> int:
 
         return complete(COMPLETION_VARIABLE, instruction)
     if not arguments:
-        raise InputError("nothing to launch; try `bindlaunch --nproc_per_node 2 train.py`, or `bindlaunch --help`")
+        raise InputError(
+            "nothing to launch", remedy="try `bindlaunch --nproc_per_node 2 train.py`, or `bindlaunch --help`"
+        )
     first = arguments[0]
     if first in (*HELP_FLAGS, "--version"):
         from bindlaunch.cli.help import overview
@@ -41,7 +43,8 @@ def dispatch(arguments: Sequence[str]) -> int:
         return found.run(name, rest) if isinstance(found, Command) else _run_one_of(found, name, rest)
     except LaunchError as error:
         if error.status != REFUSED and first not in COMMANDS and (hint := suggestion(first, list(COMMANDS))):
-            raise LaunchError(f"{error}, or, for a command, {hint[2:]}", error.status) from None
+            remedy = ", or, ".join(filter(None, (error.message.remedy, f"for a command, {hint}")))
+            raise LaunchError(error.message.text, error.status, remedy=remedy) from None
         raise
 
 
@@ -50,8 +53,8 @@ def _run_one_of(commands: Mapping[str, Command], name: str, arguments: Sequence[
     if verb in commands:
         return commands[verb].run(f"{name} {verb}", arguments[1:])
     if verb not in HELP_FLAGS:
-        hint = suggestion(verb, list(commands)) or f"; see `bindlaunch {name} --help`"
-        raise InputError(f"`{name}` must be followed by one of {', '.join(commands)}{hint}")
+        hint = suggestion(verb, list(commands)) or f"see `bindlaunch {name} --help`"
+        raise InputError(f"`{name}` must be followed by one of {', '.join(commands)}", remedy=hint)
     from bindlaunch.cli.help import command_help
 
     print("\n\n".join(command_help(f"{name} {verb}", command) for verb, command in commands.items()))

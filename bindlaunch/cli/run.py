@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from bindlaunch.cli.command import Command, require_target, without
 from bindlaunch.launch.start import become, supervise
 from bindlaunch.messages import say
-from bindlaunch.prepare.launch import prepare
-from bindlaunch.prepare.options import OPTIONS, OUTPUT, SECTIONS, Given, Option
+from bindlaunch.options.launch import OPTIONS, OUTPUT, SECTIONS, Given, Option
+from bindlaunch.planning.launch import prepare
 
 VERBOSE = Option("verbose", help="print the plan first", aliases=("-v",))
 

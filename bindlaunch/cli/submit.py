@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from bindlaunch.cli.command import Command, require_target
 from bindlaunch.cli.sweep import read_file
 from bindlaunch.errors import InputError
-from bindlaunch.jobs.options import ARRAY, SLURM, SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.jobs.submit import sbatch
 from bindlaunch.jobs.submit.batch import Batch, is_array, launch_batch, sweep_batch
 from bindlaunch.jobs.submit.queue import wait_for_sweep
@@ -17,7 +16,8 @@ from bindlaunch.jobs.submit.site import layered, site_defaults
 from bindlaunch.jobs.sweep.description import describe
 from bindlaunch.jobs.sweep.runner import SOME_FAILED
 from bindlaunch.messages import say
-from bindlaunch.prepare.options import OPTIONS, Given, Option, flag_of, parse
+from bindlaunch.options.jobs import ARRAY, SLURM, SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
+from bindlaunch.options.launch import OPTIONS, Given, Option, flag_of, parse
 
 MODES = (
     Option("print", help="only show the script"),
@@ -32,7 +32,7 @@ def submit(given: Given, words: Sequence[str]) -> int:
     its unfinished trials, and takes the options of `bindlaunch sweep`."""
     require_target(words)
     if str(given.get("mem"))[:1].isdigit():
-        raise InputError("--mem is the memory policy; ask Slurm for an amount with --memory")
+        raise InputError("--mem is the memory policy", remedy="ask Slurm for an amount with --memory")
     site = site_defaults(os.environ)
     if words[0].endswith((".yaml", ".yml")):
         return _submit_file(site, given, words)
@@ -70,7 +70,7 @@ def _among(given: Given, options: Mapping[str, Option]) -> Given:
 
 def _rest(given: Given, options: Mapping[str, Option], what: str) -> Given:
     if others := given.keys() - {*options, *SLURM_OPTIONS, "print", "wait"}:
-        raise InputError(f"{flag_of(min(others))} does not apply to {what}; leave it out")
+        raise InputError(f"{flag_of(min(others))} does not apply to {what}", remedy="leave it out")
     return _among(given, options)
 
 

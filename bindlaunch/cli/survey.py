@@ -10,14 +10,14 @@ from typing import Any
 from bindlaunch.cli.command import Command, exactly, without
 from bindlaunch.context.model import Job, Task
 from bindlaunch.errors import REFUSED, BindlaunchError, LaunchError
+from bindlaunch.inspect.survey import Facts, fold, machine_facts, plan_facts, survey_json, survey_text
+from bindlaunch.options.launch import SECTIONS, Given, format_option, parse, parse_own
+from bindlaunch.options.placement import Command as RankCommand
+from bindlaunch.planning.observe import find_task, read_topology
+from bindlaunch.planning.request import Options, placement_from
 from bindlaunch.policies.devices import count_ranks
 from bindlaunch.policies.planner import plan_node
-from bindlaunch.policies.request import Command as RankCommand
 from bindlaunch.policies.tasks import with_step_cpus
-from bindlaunch.prepare.options import SECTIONS, Given, format_option, parse, parse_own
-from bindlaunch.prepare.request import Options, placement_from
-from bindlaunch.prepare.surroundings import find_task, read_topology
-from bindlaunch.report.survey import Facts, fold, machine_facts, plan_facts, survey_json, survey_text
 
 FORMAT = format_option("table", "json")
 NODES_DIFFER = 1
@@ -36,8 +36,8 @@ def survey(given: Given, words: Sequence[str]) -> int:
             if task.rank:
                 return REFUSED
             raise LaunchError(
-                f"{task.launcher} started {task.size} tasks, and MPI sees {world.size}; "
-                "give srun --mpi=pmix or --mpi=pmi2, or use the mpirun that mpi4py was built for"
+                f"{task.launcher} started {task.size} tasks, and MPI sees {world.size}",
+                remedy="give srun --mpi=pmix or --mpi=pmi2, or use the mpirun that mpi4py was built for",
             )
         gathered = world.gather((os.uname().nodename, facts))
         if gathered is None:
@@ -73,7 +73,7 @@ def _mpi() -> Any:
     except (ImportError, RuntimeError) as error:
         cause = str(error).partition("\n")[0]
         raise LaunchError(
-            f"survey gathers the nodes through MPI ({cause}); install mpi4py and an MPI library"
+            f"survey gathers the nodes through MPI ({cause})", remedy="install mpi4py and an MPI library"
         ) from error
     return MPI
 

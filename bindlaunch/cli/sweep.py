@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from bindlaunch.cli.command import Command, without
 from bindlaunch.errors import InputError, counted
 from bindlaunch.jobs.jobfile import JobFile, read_job_file, split_command
-from bindlaunch.jobs.options import GRID, MAX_TRIALS, RESULTS, RUNNING, SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.jobs.sweep.arguments import shell_line
 from bindlaunch.jobs.sweep.description import Sweep, Trial, describe
 from bindlaunch.jobs.sweep.manifest import failures_so_far, load_part
@@ -18,8 +17,9 @@ from bindlaunch.jobs.sweep.results import results
 from bindlaunch.jobs.sweep.runner import due_trials, run_sweep
 from bindlaunch.jobs.sweep.store import stored_trials
 from bindlaunch.messages import say
-from bindlaunch.prepare import values
-from bindlaunch.prepare.options import Given, Option, format_option, parse, parse_own
+from bindlaunch.options import values
+from bindlaunch.options.jobs import GRID, MAX_TRIALS, RESULTS, RUNNING, SWEEP_OPTIONS, TRIAL_OPTIONS
+from bindlaunch.options.launch import Given, Option, format_option, parse, parse_own
 from bindlaunch.report.plan import plan_notes, plan_table
 
 MODES = (
@@ -53,10 +53,10 @@ def sweep(given: Given, words: Sequence[str]) -> int:
         )
         return 0
     if "param_file" not in options and not words:
-        raise InputError("there is no grid; write `bindlaunch sweep FILE [OPTIONS] [-- TARGET...]`")
+        raise InputError("there is no grid", remedy="write `bindlaunch sweep FILE [OPTIONS] [-- TARGET...]`")
     path, *target = (options["param_file"], *words) if "param_file" in options else words
     if target and "init_cmd" in options:
-        raise InputError("--init_cmd and TARGET both name the command; give one")
+        raise InputError("--init_cmd and TARGET both name the command", remedy="give one")
     file = read_file(path)
     if "param_file" in options:
         start = options.get("init_cmd", None if target or file.command else GENERATOR_COMMAND)
@@ -96,7 +96,7 @@ def read_file(path: str) -> JobFile:
 
 def _named(file: JobFile, name: str) -> JobFile:
     if "job_name" in file.axes:
-        raise InputError(f"{file.path} sweeps job_name, which --job_name would cancel; leave it out")
+        raise InputError(f"{file.path} sweeps job_name, which --job_name would cancel", remedy="leave it out")
     return file._replace(defaults={**file.defaults, "job_name": name})
 
 

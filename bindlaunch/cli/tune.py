@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from bindlaunch.cli.command import Command, require_target, without
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.jobs.jobfile import split_command
-from bindlaunch.jobs.options import TRIAL_OPTIONS, pattern
 from bindlaunch.jobs.tune import Method, Tuner, tune_report
-from bindlaunch.prepare import values
-from bindlaunch.prepare.options import Given, Option, format_option, parse_own
+from bindlaunch.options import values
+from bindlaunch.options.jobs import TRIAL_OPTIONS, pattern
+from bindlaunch.options.launch import Given, Option, format_option, parse_own
 
 OWN = (
     Option("repeat", "N", values.integer(1, 100), "runs of each setting (as many as a verdict needs)"),
@@ -31,7 +31,7 @@ def tune(given: Given, target: Sequence[str]) -> int:
     options = parse_own(given, OWN)
     method = Method(**{name: options[name] for name in options.keys() & set(Method._fields)})
     if method.higher_is_better and not method.metric:
-        raise InputError("a longer time is not better; add --metric, or leave --higher-is-better out")
+        raise InputError("a longer time is not better", remedy="add --metric, or leave --higher-is-better out")
     tuner = Tuner(without(given, OWN), target, [_setting(words) for words in options.get("try", ())], method)
     status = None
     try:
@@ -45,7 +45,9 @@ def tune(given: Given, target: Sequence[str]) -> int:
 def _setting(words: Sequence[str]) -> Given:
     setting, rest = tune_command.split(words, "tune")
     if rest or setting.keys() - TRIAL_OPTIONS.keys():
-        raise InputError(f"--try {excerpt(' '.join(words))} is not placement options; write --try='--cpu node'")
+        raise InputError(
+            f"--try {excerpt(' '.join(words))} is not placement options", remedy="write --try='--cpu node'"
+        )
     return setting
 
 

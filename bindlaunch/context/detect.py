@@ -39,8 +39,8 @@ def detect(process: Process, as_task: bool = True) -> Task | None:
     if task.local_rank >= (task.local_size or MAX_LOCAL_RANKS) or (task.local_size or 0) > MAX_LOCAL_RANKS:
         raise InputError(
             f"the variables of {task.launcher} give local rank {task.local_rank} of "
-            f"{task.local_size or 'an unknown number'}, which cannot be (the limit is {MAX_LOCAL_RANKS}); "
-            "unset those that an earlier job left behind"
+            f"{task.local_size or 'an unknown number'}, which cannot be (the limit is {MAX_LOCAL_RANKS})",
+            remedy="unset those that an earlier job left behind",
         )
     return task
 

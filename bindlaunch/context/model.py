@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.idlist import whole_number
-from bindlaunch.records import NamedTuple
+from bindlaunch.notes import Message
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500
@@ -45,7 +46,7 @@ class Process(NamedTuple):
             if value := self.env.get(name, "").strip():
                 number = whole_number(value)
                 if number is None:
-                    raise InputError(f"{name}={excerpt(value)} is not a whole number; correct or unset it")
+                    raise InputError(f"{name}={excerpt(value)} is not a whole number", remedy="correct or unset it")
                 return number
         return None
 
@@ -67,7 +68,7 @@ class Task(NamedTuple):
     pinned: bool = False  # the launcher gave this task a mask of its own
     private_devices: bool = False  # the tasks may each see other devices
     owns_devices: bool = False  # and all that this one sees are meant for it alone
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Message, ...] = ()
 
     @property
     def alone_on_its_node(self) -> bool:
@@ -85,7 +86,7 @@ class Job(NamedTuple):
     run_id: str = "none"
     role: str = "default"
     physical_ids: tuple[int, ...] | None = None  # each local rank's device, where a rank table names it
-    remarks: tuple[str, ...] = ()
+    remarks: tuple[Message, ...] = ()
     env: tuple[tuple[str, str], ...] = ()  # further variables for every rank
     size_is_known: bool = True
     under_torchrun: bool = False  # whose store and counters then stand

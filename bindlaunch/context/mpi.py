@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from bindlaunch.context.model import Ancestor, Process, Task
-from bindlaunch.records import NamedTuple
 
 
 class Flavour(NamedTuple):

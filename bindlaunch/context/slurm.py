@@ -8,6 +8,7 @@ from bindlaunch.context.hostlist import count_at
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Process, Task
 from bindlaunch.errors import counted
 from bindlaunch.idlist import parse_ids, parse_mask, whole_number
+from bindlaunch.notes import Message, warning
 
 MARKERS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, interactive and the like
@@ -91,7 +92,7 @@ def _with_masks(task: Task, process: Process) -> Task:
     return task._replace(masks=every, pinned=process.cpus < own)
 
 
-def _small_step(task: Task, process: Process) -> tuple[str, ...]:
+def _small_step(task: Task, process: Process) -> tuple[Message, ...]:
     granted = len(task.step_cpus or process.cpus)
     in_step = process.number("SLURM_CPUS_ON_NODE") or 0
     if not task.local_size or not granted or (task.step_cpus is None and (task.pinned or granted < in_step)):
@@ -104,6 +105,8 @@ def _small_step(task: Task, process: Process) -> tuple[str, ...]:
     if granted * 2 > allocated or allocated < 2 * task.local_size:
         return ()
     return (
-        f"this step has {counted(granted, 'CPU')} of the {allocated} that the job holds on this node; "
-        f"give srun --cpus-per-task={allocated // task.local_size}, which it does not always inherit",
+        warning(
+            f"this step has {counted(granted, 'CPU')} of the {allocated} that the job holds on this node",
+            remedy=f"give srun --cpus-per-task={allocated // task.local_size}, which it does not always inherit",
+        ),
     )

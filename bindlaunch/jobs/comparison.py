@@ -7,8 +7,7 @@ from functools import cache
 from itertools import count
 from math import comb
 from statistics import median
-
-from bindlaunch.records import NamedTuple
+from typing import NamedTuple
 
 SIGNIFICANCE = 0.01  # the chance of naming a winner among equals, over all pairs together
 SMALLEST_GAIN = 0.01

@@ -6,15 +6,16 @@ import re
 import shlex
 from collections.abc import Mapping
 from decimal import Decimal
+from typing import NamedTuple
 
 from yaml.nodes import MappingNode, Node, SequenceNode
 
 from bindlaunch.errors import InputError, excerpt
-from bindlaunch.jobs.options import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.jobs.sweep.grid import Axis, Parameters, Span
 from bindlaunch.jobs.yamlfile import MAX_FILE_MIB, Value, YamlFile
-from bindlaunch.prepare.options import Given
-from bindlaunch.records import NamedTuple
+from bindlaunch.notes import Message
+from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
+from bindlaunch.options.launch import Given
 from bindlaunch.userfile import read_text
 
 SECTIONS = ("command", "hyperparameters", "default_parameters", "device_parameters", "launch", "sweep", "slurm")
@@ -31,7 +32,7 @@ class JobFile(NamedTuple):
     launch: Given
     sweep: Given
     slurm: Given
-    warnings: tuple[str, ...]
+    warnings: tuple[Message, ...]
 
 
 def read_job_file(path: str) -> JobFile:
@@ -42,7 +43,7 @@ def parse_job_file(text: str, path: str) -> JobFile:
     file = YamlFile(text, path)
     sections = file.sections(SECTIONS)
     if not sections:
-        raise InputError(f"{path} is empty; it needs hyperparameters, default_parameters or a command")
+        raise InputError(f"{path} is empty", remedy="it needs hyperparameters, default_parameters or a command")
     axes = file.pairs(sections.get("hyperparameters"), "hyperparameters")
     cases = file.pairs(sections.get("device_parameters"), "device_parameters")
 
@@ -51,9 +52,9 @@ def parse_job_file(text: str, path: str) -> JobFile:
         swept = {name.lstrip("-"): key.start_mark.line + 1 for name, (key, _) in axes.items()}
         for name, (key, value) in pairs.items():
             if line := swept.get(name.lstrip("-")):
-                file.fail(key, f"{excerpt(name)} is swept on line {line}, which this would cancel; keep one")
+                file.fail(key, f"{excerpt(name)} is swept on line {line}, which this would cancel", remedy="keep one")
             if value.value == "" and file.scalar(value, name) is None:
-                file.warn(key, f"{excerpt(name)} has no value and is left out; write null if that is meant")
+                file.warn(key, f"{excerpt(name)} has no value and is left out", remedy="write null if that is meant")
         return {_name(file, name, key): file.value(value, name) for name, (key, value) in pairs.items()}
 
     return JobFile(
@@ -78,9 +79,9 @@ def split_command(text: str) -> tuple[str, ...]:
     unquoted = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", "_", text)
     if found := re.search(r"[|;<>&]|(?<!\S)#|\n", unquoted):
         way_out = "end the line with \\ if it goes on" if found[0] == "\n" else "quote it"
-        raise InputError(f"the command has {found[0]!r}, but no shell runs it; {way_out}, or use a script")
+        raise InputError(f"the command has {found[0]!r}, but no shell runs it", remedy=f"{way_out}, or use a script")
     if re.match(r"\w+=", unquoted):
-        raise InputError("the command begins with a variable, but no shell runs it; write `env` before it")
+        raise InputError("the command begins with a variable, but no shell runs it", remedy="write `env` before it")
     return tuple(words)
 
 
@@ -91,7 +92,7 @@ def _command(file: YamlFile, node: Node) -> tuple[str, ...]:
     try:
         return split_command(node.value if isinstance(value, bool) else value or "")
     except InputError as error:
-        file.fail(node, str(error))
+        file.fail(node, error.message.text, remedy=error.message.remedy)
 
 
 def _name(file: YamlFile, name: str, key: Node) -> str:
@@ -113,10 +114,16 @@ def _axis(file: YamlFile, name: str, node: Node) -> Axis:
     for item in items:
         value = file.value(item, f"a value of {name}")
         if value in values:
-            file.fail(item, f"{excerpt(name)} has the value {excerpt(value)} twice, which would be one trial; keep one")
+            file.fail(
+                item,
+                f"{excerpt(name)} has the value {excerpt(value)} twice, which would be one trial",
+                remedy="keep one",
+            )
         values[value] = None
     if not values or (node.value == "" and None in values):
-        file.fail(node, f"{excerpt(name)} has no values, so there would be no trial; give it some, or remove it")
+        file.fail(
+            node, f"{excerpt(name)} has no values, so there would be no trial", remedy="give it some, or remove it"
+        )
     return tuple(values)
 
 
@@ -124,7 +131,9 @@ def _span(file: YamlFile, name: str, node: Node, form: Mapping[str, Node]) -> Sp
     if not {"min", "max"} <= form.keys() <= {"min", "max", "step", "log"}:
         unknown = ", ".join(sorted(form.keys() - {"min", "max", "step", "log"}) or form)
         file.fail(
-            node, f"{excerpt(name)}: {excerpt(unknown)} is not supported; write a list, or min and max with step or log"
+            node,
+            f"{excerpt(name)}: {excerpt(unknown)} is not supported",
+            remedy="write a list, or min and max with step or log",
         )
     numbers = {}
     for key in form.keys() - {"log"}:

@@ -12,16 +12,16 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from statistics import median
+from typing import NamedTuple
 
 from bindlaunch.errors import InputError, LaunchError, PlacementError, excerpt
 from bindlaunch.jobs.comparison import Verdict, judge, runs_needed
 from bindlaunch.jobs.metrics import as_number, last_match
 from bindlaunch.jobs.progress import Progress
-from bindlaunch.launch.launcher import Launcher
+from bindlaunch.launch.supervise.launcher import Launcher
 from bindlaunch.messages import say
-from bindlaunch.prepare.launch import Launch, prepare
-from bindlaunch.prepare.options import Given, as_words
-from bindlaunch.records import NamedTuple
+from bindlaunch.options.launch import Given, as_words
+from bindlaunch.planning.launch import Launch, prepare
 from bindlaunch.report.columns import table
 
 FORMAT = 1
@@ -51,12 +51,14 @@ class Tuner:
         self._given, self._target, self._method = given, target, method
         self._base = prepare(given, target)
         if self._base.plan.world_size != len(self._base.plan.ranks):
-            raise InputError("tune compares the placements of one node; run it on one, outside srun and mpirun")
+            raise InputError(
+                "tune compares the placements of one node", remedy="run it on one, outside srun and mpirun"
+            )
         self._settings = {_name(setting): setting for setting in settings or self._differing()}
         if len(settings) == 1:
             self._settings = {DEFAULTS: {}, **self._settings}
         if settings and len(self._settings) < 2:
-            raise InputError("the settings of --try are the same; give different ones")
+            raise InputError("the settings of --try are the same", remedy="give different ones")
         for setting in self._settings.values():
             self._prepared(setting)
         self.samples: dict[str, list[float]] = {name: [] for name in self._settings}
@@ -119,7 +121,9 @@ class Tuner:
         if ended[pid]:
             raise LaunchError(f"the run with {name} failed with status {ended[pid]}{ending}", ended[pid])
         found = f"gives {excerpt(text)}, which is not a finite number" if text else "matches nothing in the output"
-        raise InputError(f"--metric {found}; put the number's part of the pattern, and no more, in ( ){ending}")
+        raise InputError(
+            f"--metric {found}", remedy=f"put the number's part of the pattern, and no more, in ( ){ending}"
+        )
 
 
 def _name(setting: Given) -> str:

@@ -11,7 +11,8 @@ import yaml
 from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from bindlaunch.errors import BindlaunchError, InputError, excerpt, suggestion
-from bindlaunch.prepare.options import Given, Option, as_given, parse
+from bindlaunch.notes import Message, warning
+from bindlaunch.options.launch import Given, Option, as_given, parse
 
 FORMAT = "1"
 MAX_FILE_MIB = 1
@@ -29,22 +30,24 @@ Value = Union[Scalar, tuple[str, ...]]
 
 class YamlFile:
     def __init__(self, text: str, path: str) -> None:
-        self.path, self.warnings, self._visited = path, list[str](), 0
+        self.path, self.warnings, self._visited = path, list[Message](), 0
         try:
             documents = [node for node in yaml.compose_all(self._tidied(text), _Loader) if node and node.value != ""]
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
             raise InputError(
-                f"{path}, line {mark.line + 1 if mark else 1}: {error.problem}{start}; correct the YAML"
+                f"{path}, line {mark.line + 1 if mark else 1}: {error.problem}{start}", remedy="correct the YAML"
             ) from None
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
-            raise InputError(f"{path}, line {line}: it holds a control character; is this a YAML file?") from None
+            raise InputError(
+                f"{path}, line {line}: it holds a control character", remedy="is this a YAML file?"
+            ) from None
         except (ValueError, OverflowError) as error:  # from escapes such as "\UFFFFFFFF"
-            raise InputError(f"{path}: {error}; correct the YAML") from None
+            raise InputError(f"{path}: {error}", remedy="correct the YAML") from None
         if len(documents) > 1:
-            self.fail(documents[1], "a second document begins here; keep one to a file")
+            self.fail(documents[1], "a second document begins here", remedy="keep one to a file")
         self._root = documents[0] if documents else None
 
     def _tidied(self, text: str) -> str:
@@ -61,7 +64,7 @@ class YamlFile:
                 pasted.append(str(number + 1))
         if pasted:
             self.warnings.append(
-                f"{self.path}, line {', '.join(pasted[:20])}: ignoring a non-breaking or invisible space"
+                warning(f"{self.path}, line {', '.join(pasted[:20])}: ignoring a non-breaking or invisible space")
             )
         return "\n".join(lines)
 
@@ -72,10 +75,10 @@ class YamlFile:
             if name not in (*known, "format") and not name.startswith("x-"):
                 others = [other for other in found if other not in (*known, "format", name)]
                 also = f" (nor are {', '.join(others[:12])})" if others else ""
-                hint = suggestion(name, list(known)) or f"; the keys are {', '.join(known)}"
-                self.fail(key, f"the key {excerpt(name)} is not supported{also}{hint}")
+                hint = suggestion(name, list(known)) or f"the keys are {', '.join(known)}"
+                self.fail(key, f"the key {excerpt(name)} is not supported{also}", remedy=hint)
         if "format" in found and self.scalar(found["format"][1], "format") != FORMAT:
-            self.fail(found["format"][1], f"this bindlaunch reads format {FORMAT}; upgrade it")
+            self.fail(found["format"][1], f"this bindlaunch reads format {FORMAT}", remedy="upgrade it")
         return {name: node for name, (_, node) in found.items()}
 
     def pairs(self, node: Node | None, what: str, depth: int = 0) -> dict[str, tuple[Node, Node]]:
@@ -94,7 +97,7 @@ class YamlFile:
                     found = {**self.pairs(parent, "what << merges", depth + 1), **found}
                 continue
             if name in own:
-                self.fail(key, f"{excerpt(name)} stands on line {own[name].start_mark.line + 1} too; keep one")
+                self.fail(key, f"{excerpt(name)} stands on line {own[name].start_mark.line + 1} too", remedy="keep one")
             own[name], found[name] = key, (key, value)
         return found
 
@@ -119,15 +122,15 @@ class YamlFile:
                 entry = as_given({name: typed}, options)
                 parse(entry, options)
             except BindlaunchError as error:
-                self.fail(key, f"{what}: {error}")
+                self.fail(key, f"{what}: {error.message.text}", remedy=error.message.remedy)
             given.update(entry)
         return given
 
-    def warn(self, node: Node, problem: str) -> None:
-        self.warnings.append(f"{self.path}, line {node.start_mark.line + 1}: {problem}")
+    def warn(self, node: Node, problem: str, *, remedy: str = "") -> None:
+        self.warnings.append(warning(f"{self.path}, line {node.start_mark.line + 1}: {problem}", remedy=remedy))
 
-    def fail(self, node: Node, problem: str) -> NoReturn:
-        raise InputError(f"{self.path}, line {node.start_mark.line + 1}: {problem}")
+    def fail(self, node: Node, problem: str, *, remedy: str = "") -> NoReturn:
+        raise InputError(f"{self.path}, line {node.start_mark.line + 1}: {problem}", remedy=remedy)
 
     def _text(self, node: Node, what: str) -> str:
         self._visit(node)
@@ -137,18 +140,22 @@ class YamlFile:
 
     def _word(self, node: Node, what: str) -> str:
         if not isinstance(node, ScalarNode):
-            self.fail(node, f"{what} must be a single value; quote it if it is text, and write nested names as a.b")
+            self.fail(
+                node, f"{what} must be a single value", remedy="quote it if it is text, and write nested names as a.b"
+            )
         if node.tag != _Loader.UNTAGGED and not node.tag.endswith((":str", ":int", ":float", ":bool", ":null")):
-            self.fail(node, f"the tag {excerpt(node.tag)} is not supported; quote the value if it is text")
+            self.fail(node, f"the tag {excerpt(node.tag)} is not supported", remedy="quote the value if it is text")
         if "\0" in node.value or re.search("[\ud800-\udfff]", node.value):
-            self.fail(node, "a program's arguments cannot hold this character; remove it")
+            self.fail(node, "a program's arguments cannot hold this character", remedy="remove it")
         self._visited += len(node.value) // 100
         return str(node.value)
 
     def _visit(self, node: Node) -> None:
         self._visited += 1
         if self._visited > MAX_VALUES:
-            self.fail(node, f"with its aliases spelled out, the file has more than {MAX_VALUES} values; use ranges")
+            self.fail(
+                node, f"with its aliases spelled out, the file has more than {MAX_VALUES} values", remedy="use ranges"
+            )
 
 
 def _tidy_line(line: str, tab_width: int) -> str:

@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.errors import InputError, LaunchError, abridged
-from bindlaunch.launch.routes import RANK_LOG
+from bindlaunch.launch.output.routes import RANK_LOG
 from bindlaunch.messages import say
 from bindlaunch.userfile import new_folder, os_errors
 
@@ -34,20 +34,22 @@ def staged_files(patterns: Sequence[str], folders: Sequence[str] = ()) -> dict[s
         is_literal = os.path.exists(pattern)
         matches = [pattern] if is_literal else sorted(glob.glob(pattern, recursive=True))
         if not matches:
-            raise InputError(f"--stage {pattern} matches nothing; it is looked for from {os.getcwd()}")
+            raise InputError(f"--stage {pattern} matches nothing", remedy=f"it is looked for from {os.getcwd()}")
         # As with cp, `.` stands for what the folder holds. What a wildcard matched keeps its path, so src/**/*.py
         # gives the folders below src.
         fixed = pattern.rstrip("/") if is_literal else re.split(r"[*?[]", pattern)[0]
         fixed += "/" if os.path.basename(fixed) in (".", "..") and is_literal else ""
         base = os.path.abspath(os.path.dirname(fixed))
         if os.path.realpath(base) in rank_folders:
-            raise InputError(f"--stage: {pattern} lies in a rank's folder already; choose another --rank-dir")
+            raise InputError(f"--stage: {pattern} lies in a rank's folder already", remedy="choose another --rank-dir")
         for match in map(os.path.abspath, matches):
             for source in _walk(match, base, rank_folders):
                 name = os.path.relpath(source, base)
                 if files.setdefault(name, source) != source or name in LOGS:
                     other = f"the rank's own {name}" if name in LOGS else files[name]
-                    raise InputError(f"--stage: {source} would take the place of {other}; stage less, or rename it")
+                    raise InputError(
+                        f"--stage: {source} would take the place of {other}", remedy="stage less, or rename it"
+                    )
     return files
 
 
@@ -75,7 +77,7 @@ def prepare_folders(folders: Sequence[str], patterns: Sequence[str]) -> None:
         with os_errors(f"cannot create the rank's folder {folder}"):
             os.makedirs(folder, exist_ok=True)
     if len({os.path.realpath(folder) for folder in folders}) < len(folders):
-        raise InputError("--rank-dir gives two ranks one folder, by way of a link or of `..`; choose another")
+        raise InputError("--rank-dir gives two ranks one folder, by way of a link or of `..`", remedy="choose another")
     for number, folder in enumerate(folders):
         with os_errors(f"cannot prepare the rank's folder {folder}"):
             _lock(folder, hold=number < MOST_LOCKS_HELD)
@@ -93,7 +95,9 @@ def _lock(folder: str, hold: bool) -> None:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise LaunchError(f"a job is still running in {folder}; stop it, or choose another --rank-dir") from None
+        raise LaunchError(
+            f"a job is still running in {folder}", remedy="stop it, or choose another --rank-dir"
+        ) from None
     except OSError:  # the file system has no locks
         hold = False
     if not hold:

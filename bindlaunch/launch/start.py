@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from bindlaunch.idlist import whole_number
-from bindlaunch.launch.image import Image, inherited_environment, restore_signals
-from bindlaunch.launch.limits import lowering_calls, raise_limits
-from bindlaunch.launch.supervision import FAILURE_FILE, Supervision
+from bindlaunch.launch.process.entry import Image, inherited_environment, restore_signals
+from bindlaunch.launch.process.limits import lowering_calls, raise_limits
 from bindlaunch.messages import say
+from bindlaunch.options.supervision import FAILURE_FILE, Supervision
 from bindlaunch.policies.plan import Plan
 
 
@@ -27,7 +27,7 @@ def become(plan: Plan, supervision: Supervision) -> NoReturn:
 
 def supervise(plan: Plan, supervision: Supervision) -> int:
     """Run the job and return its exit status. The process should exit with it."""
-    from bindlaunch.launch.launcher import Launcher
+    from bindlaunch.launch.supervise.launcher import Launcher
 
     # A rank has no controlling terminal, so nothing would stop it from taking the shell's keys.
     if _is_in_the_background():
@@ -39,7 +39,7 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
         prepare_folders([rank.folder for rank in plan.ranks if rank.folder], supervision.stage)
     record = None
     if supervision.keeps_logs:
-        from bindlaunch.launch.record import Record
+        from bindlaunch.launch.output.record import Record
 
         record = Record(plan, supervision.log_dir)
         if not supervision.log_dir:
@@ -50,7 +50,7 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
         return launcher.finish(launcher.start(plan, supervision, record=record, on_start=on_start))
 
     if supervision.detach:
-        from bindlaunch.launch.detach import detach
+        from bindlaunch.launch.supervise.detach import detach
 
         return detach(run, plan, record.folder if record else None)
     failure_file = os.environ.pop(FAILURE_FILE, None)  # launches within the ranks are not this job

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from bindlaunch.errors import PlacementError, counted
 from bindlaunch.idlist import format_ids
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import BindMap, Placement
 from bindlaunch.policies.dealing import Homes, crowd, grouped
-from bindlaunch.policies.plan import Notes
-from bindlaunch.policies.request import BindMap, Placement
 from bindlaunch.policies.shares import Shares
-from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Core, Device, Topology
 
 EXCLUSIVE = ("auto", "exclusive", "exclusive,nosmt")  # the policies that seek cores for each rank alone
@@ -31,10 +31,11 @@ def granted_cores(topology: Topology, placement: Placement) -> list[Core]:
     if not cores and placement.cpu_list is not None and topology.grant.cpus:
         raise PlacementError(
             f"--cpu-list {format_ids(placement.cpu_list)} leaves no CPU: this job may use "
-            f"{format_ids(topology.grant.cpus)}; name some of those"
+            f"{format_ids(topology.grant.cpus)}",
+            remedy="name some of those",
         )
     if not cores:
-        raise PlacementError("this job may use no CPU that is online; check its affinity mask and its cpuset")
+        raise PlacementError("this job may use no CPU that is online", remedy="check its affinity mask and its cpuset")
     return cores
 
 
@@ -63,7 +64,9 @@ def place_cpus(
 def _seats(placement: Placement, shares: Shares, notes: Notes) -> list[Seat]:
     policy, granted, ranks = placement.cpu, shares.granted, len(shares.homes)
     if placement.cores_per_rank and policy not in EXCLUSIVE:
-        raise PlacementError("--cores-per-rank gives each rank cores of its own; leave it out, or use --cpu exclusive")
+        raise PlacementError(
+            "--cores-per-rank gives each rank cores of its own", remedy="leave it out, or use --cpu exclusive"
+        )
     if isinstance(policy, BindMap):
         from bindlaunch.policies.mapfile import mapped_cores
 
@@ -71,7 +74,7 @@ def _seats(placement: Placement, shares: Shares, notes: Notes) -> list[Seat]:
     attempt = Notes()
     own = shares.exclusive(attempt)
     if policy in EXCLUSIVE and all(own):
-        notes.add(attempt)
+        notes.add(*attempt)
         return _own_seats(own, shares.homes, notes)
     if policy in EXCLUSIVE and (policy != "auto" or placement.cores_per_rank):
         raise _shortage(placement, granted, own)
@@ -153,7 +156,7 @@ def _cache_seat(granted: list[Core], share: list[Core], homes: Homes) -> Seat:
     local = [core for core in share if core.node in homes] or share
     cache = Counter(core.l3 for core in local).most_common(1)[0][0]
     if cache is None:
-        raise PlacementError("--cpu l3: this machine reports no L3 cache; use --cpu exclusive or --cpu node")
+        raise PlacementError("--cpu l3: this machine reports no L3 cache", remedy="use --cpu exclusive or --cpu node")
     return _seat([core for core in granted if core.l3 == cache], "one L3 cache")
 
 
@@ -179,7 +182,8 @@ def _limit(placement: Placement) -> str:
 def _none_near(option: str, domain: str, local_rank: int, granted: list[Core]) -> PlacementError:
     return PlacementError(
         f"{option}: this job has no core on the {domain} of local rank {local_rank}'s device, "
-        f"only {_describe(granted)}; leave the option out to get the nearest"
+        f"only {_describe(granted)}",
+        remedy="leave the option out to get the nearest",
     )
 
 
@@ -189,10 +193,11 @@ def _shortage(placement: Placement, granted: list[Core], shares: list[list[Core]
     if ranks * each <= len(granted):
         return PlacementError(
             f"{wish} within {_limit(placement)}: local rank {shares.index([])} finds too few there among the "
-            f"{_describe(granted)} that this job may use; use --scope machine --share grant"
+            f"{_describe(granted)} that this job may use",
+            remedy="use --scope machine --share grant",
         )
     if placement.cores_per_rank and len(granted) >= ranks:
         way_out = f"ask for --cores-per-rank {len(granted) // ranks} or fewer"
     else:
         way_out = f"start {counted(len(granted), 'rank')} or fewer, or let them share cores with --cpu node"
-    return PlacementError(f"{wish}: this job may use {_describe(granted)}; {way_out}")
+    return PlacementError(f"{wish}: this job may use {_describe(granted)}", remedy=f"{way_out}")

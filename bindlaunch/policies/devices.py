@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from bindlaunch.context.model import Job
 from bindlaunch.errors import PlacementError, counted
 from bindlaunch.idlist import format_ids
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import Placement
 from bindlaunch.policies.cpus import granted_cores
-from bindlaunch.policies.plan import Notes
-from bindlaunch.policies.request import Placement
-from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Device, Topology
 
 
@@ -28,8 +28,8 @@ def job_devices(topology: Topology, placement: Placement) -> Sequence[Device]:
         if not by_index:
             raise _no_devices(topology, "--devices")
         raise PlacementError(
-            f"--devices: there is no device {format_ids(missing)}; this job sees {format_ids(by_index)}, "
-            "counted within its visibility variables"
+            f"--devices: there is no device {format_ids(missing)}",
+            remedy=f"this job sees {format_ids(by_index)}, counted within its visibility variables",
         )
     indexes = sorted(placement.devices) if topology.runtime.ascending_only else placement.devices
     return [by_index[index] for index in indexes]
@@ -82,11 +82,13 @@ def _in_turn(devices: Sequence[Device], placement: Placement, ranks: int, notes:
     each = placement.devices_per_rank or (len(devices) if ranks == 1 and placement.nproc_per_node is None else 1)
     if each > len(devices):
         raise PlacementError(
-            f"--devices-per-rank {each}: this job has {counted(len(devices), 'device')}; ask for fewer"
+            f"--devices-per-rank {each}: this job has {counted(len(devices), 'device')}", remedy="ask for fewer"
         )
     if ranks * each > len(devices):
         wish = f"{ranks} ranks" + (f" of {each} devices" if each > 1 else "")
-        notes.warn(f"{wish} share {counted(len(devices), 'device')}; each rank should use DEVICE_ID, not LOCAL_RANK")
+        notes.warn(
+            f"{wish} share {counted(len(devices), 'device')}", remedy="each rank should use DEVICE_ID, not LOCAL_RANK"
+        )
     return [tuple(devices[(rank * each + step) % len(devices)] for step in range(each)) for rank in range(ranks)]
 
 
@@ -95,7 +97,8 @@ def _by_table(devices: Sequence[Device], physical_ids: Sequence[int], notes: Not
     if missing := [number for number in physical_ids if number not in by_id]:
         raise PlacementError(
             f"the rank table names device_id {format_ids(missing)}, but this job can use the physical devices "
-            f"{format_ids(by_id)}; make a table for those with `bindlaunch ranktable new`"
+            f"{format_ids(by_id)}",
+            remedy="make a table for those with `bindlaunch ranktable new`",
         )
     if any(by_id[number].index != number for number in physical_ids):
         pairs = ", ".join(f"{number} is {by_id[number].index}" for number in physical_ids)
@@ -110,4 +113,6 @@ def _no_devices(topology: Topology, option: str) -> PlacementError:
         cause = f"the machine has {len(topology.cards)}, but a visibility variable or the container hides them"
     else:
         cause = "the machine has none"
-    return PlacementError(f"{option} needs an accelerator, and this job can use none ({cause}); leave the option out")
+    return PlacementError(
+        f"{option} needs an accelerator, and this job can use none ({cause})", remedy="leave the option out"
+    )

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from bindlaunch.errors import InputError, PlacementError, excerpt
 from bindlaunch.idlist import format_ids, parse_ids
+from bindlaunch.options.placement import BindMap
 from bindlaunch.policies.cpus import narrowed
-from bindlaunch.policies.request import BindMap
 from bindlaunch.topology.model import Core
 
 CPU_ARRAYS = ("bind_cpu_cores", "bind_cpu_nodes")
@@ -26,7 +26,9 @@ def parse_map(text: str, path: str, wanted: Sequence[str]) -> BindMap:
     for name in wanted:
         if any(arrays.get(name, {}).values()):
             return BindMap(path, name, arrays[name])
-    raise InputError(f'{path} does not set {" or ".join(wanted)}; write it as {wanted[0]}=([0]="..." [1]="...")')
+    raise InputError(
+        f"{path} does not set {' or '.join(wanted)}", remedy=f'write it as {wanted[0]}=([0]="..." [1]="...")'
+    )
 
 
 def _arrays(text: str, path: str) -> dict[str, dict[int, str]]:
@@ -39,8 +41,8 @@ def _arrays(text: str, path: str) -> dict[str, dict[int, str]]:
         if not found:
             line, rest = text.count("\n", 0, at) + 1, text[at : at + 80].partition("\n")[0]
             raise InputError(
-                f"{path}, line {line}: {excerpt(rest) if rest else 'the end'} is not part of a plain assignment; "
-                "map files are read, not run, so write the values out"
+                f"{path}, line {line}: {excerpt(rest) if rest else 'the end'} is not part of a plain assignment",
+                remedy="map files are read, not run, so write the values out",
             )
         at = found.end()
         return found
@@ -69,12 +71,12 @@ def mapped_ids(bind_map: BindMap, local_rank: int, allowed: frozenset[int], noun
     where = f"{bind_map.path}, {bind_map.array}[{local_rank}]"
     entry = bind_map.entries.get(local_rank)
     if not entry:
-        raise PlacementError(f"{where} is missing; add it, or start fewer ranks")
+        raise PlacementError(f"{where} is missing", remedy="add it, or start fewer ranks")
     listed = entry.removeprefix("!")
     try:
         ids = allowed if listed == "all" else parse_ids(listed.removeprefix("+"))
     except InputError as error:
-        raise InputError(f"{where}: {error}") from None
+        raise error.about(where) from None
     if listed.startswith("+") and max(ids, default=0) < len(allowed):
         ids = frozenset(map(sorted(allowed).__getitem__, ids))
     elif listed.startswith("+"):
@@ -83,8 +85,8 @@ def mapped_ids(bind_map: BindMap, local_rank: int, allowed: frozenset[int], noun
         ids = allowed - ids
     if not ids or not ids <= allowed:
         raise PlacementError(
-            f"{where} is {excerpt(entry)}, but this job may use {noun} {format_ids(allowed)}; "
-            "correct the file, or leave it out to let bindlaunch choose"
+            f"{where} is {excerpt(entry)}, but this job may use {noun} {format_ids(allowed)}",
+            remedy="correct the file, or leave it out to let bindlaunch choose",
         )
     return ids
 

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 from bindlaunch.errors import PlacementError
 from bindlaunch.idlist import format_ids
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import BindMap, Placement
 from bindlaunch.policies.cpus import Seat
 from bindlaunch.policies.dealing import Distances
-from bindlaunch.policies.plan import Memory, Notes
-from bindlaunch.policies.request import BindMap, Placement
+from bindlaunch.policies.plan import Memory
 from bindlaunch.topology.model import Topology
 
 GIB = 1 << 30
@@ -32,7 +33,9 @@ def place_memory(topology: Topology, placement: Placement, seats: Sequence[Seat]
         nearest = {nodes: _nearest(nodes, usable, distances) for nodes in {seat.memory_nodes for seat in seats}}
         chosen = [nearest[seat.memory_nodes] for seat in seats]
     elif placement.mem:
-        raise PlacementError(f"--mem {policy}: this job may use no NUMA node that has host memory; use --mem off")
+        raise PlacementError(
+            f"--mem {policy}: this job may use no NUMA node that has host memory", remedy="use --mem off"
+        )
     else:
         notes.warn("this job may use no NUMA node that reports host memory, so memory is not bound")
         return [Memory()] * len(seats)
@@ -42,7 +45,8 @@ def place_memory(topology: Topology, placement: Placement, seats: Sequence[Seat]
         if reach := sum(sizes[node] for node in smallest):
             notes.remark(
                 f"memory is bound strictly: the ranks on node {format_ids(smallest)} can reach {reach / GIB:.1f} GiB "
-                "and are killed beyond that; --mem preferred may spill"
+                "and are killed beyond that",
+                remedy="--mem preferred may spill",
             )
     return [Memory(policy, tuple(sorted(nodes))) for nodes in chosen]
 

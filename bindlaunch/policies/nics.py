@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from bindlaunch.errors import PlacementError
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import Placement
 from bindlaunch.policies.cpus import Seat
-from bindlaunch.policies.plan import Notes
-from bindlaunch.policies.request import Placement
-from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Device, Location, Nic, Topology
 
 Origin = tuple[Location, ...]  # what is measured from: a device, or the nodes of a rank without one
@@ -46,14 +46,16 @@ def candidates(topology: Topology, placement: Placement, inherited: Mapping[str,
     if placement.ib_devices:
         if absent := [name for name in placement.ib_devices if not any(name in (nic.name, nic.label) for nic in nics)]:
             raise PlacementError(
-                f"--ib-devices: {', '.join(absent)} is not an active port{' that NCCL_IB_HCA allows' if hca else ''}; "
-                f"choose from: {', '.join(nic.label for nic in nics) or 'none'}"
+                f"--ib-devices: {', '.join(absent)} is not an active port{' that NCCL_IB_HCA allows' if hca else ''}",
+                remedy=f"choose from: {', '.join(nic.label for nic in nics) or 'none'}",
             )
         return [nic for nic in nics if nic.name in placement.ib_devices or nic.label in placement.ib_devices]
     if placement.cluster:
         preset = [nic for nic in nics if nic.name in CLUSTERS[placement.cluster]]
         if nics and not preset:
-            notes.warn(f"no adapter of --cluster {placement.cluster} is active here; choosing among the others")
+            notes.warn(
+                f"no adapter of --cluster {placement.cluster} is active here", remedy="choosing among the others"
+            )
         nics = preset or nics
     nics = [nic for nic in nics if nic.kind in ("infiniband", "omnipath")] or nics
     fastest = max((nic.gbps or 0 for nic in nics), default=0)
@@ -85,7 +87,7 @@ def place_nics(
     """Return each rank's adapters, and why."""
     usable = candidates(topology, placement, inherited, notes) if placement.ib != "off" or placement.ib_devices else []
     if placement.ib != "off" and not usable:
-        notes.warn(f"--ib {placement.ib}: there is no active adapter to choose from; going on without")
+        notes.warn(f"--ib {placement.ib}: there is no active adapter to choose from", remedy="going on without")
     if placement.ib == "off" or not usable:
         return [((), "")] * len(seats)
     sockets = topology.sockets_by_node()

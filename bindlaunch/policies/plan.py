@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-from bindlaunch.records import NamedTuple
+from bindlaunch.notes import Message
 from bindlaunch.topology.model import Device, Nic
 
 
@@ -57,28 +58,17 @@ class Plan(NamedTuple):
     world_size: int
     nnodes: int = 1
     binder: str = "native"
-    warnings: tuple[str, ...] = ()  # something is not as asked, which a launch says
-    remarks: tuple[str, ...] = ()  # for whoever reads the plan
+    messages: tuple[Message, ...] = ()
     helpers: tuple[RankPlan, ...] = ()
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple(str(message) for message in self.messages if message.kind == "warning")
+
+    @property
+    def remarks(self) -> tuple[str, ...]:
+        return tuple(str(message) for message in self.messages if message.kind == "remark")
 
     @property
     def notes(self) -> tuple[str, ...]:
         return (*self.warnings, *self.remarks)
-
-
-class Notes:
-    """Collects a plan's warnings and remarks, each once."""
-
-    def __init__(self) -> None:
-        self.warnings: dict[str, None] = {}
-        self.remarks: dict[str, None] = {}
-
-    def warn(self, text: str) -> None:
-        self.warnings[text] = None
-
-    def remark(self, text: str) -> None:
-        self.remarks[text] = None
-
-    def add(self, others: Notes) -> None:
-        self.warnings.update(others.warnings)
-        self.remarks.update(others.remarks)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from bindlaunch.context.model import Job
 from bindlaunch.errors import PlacementError
 from bindlaunch.idlist import format_ids
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import Command, Placement
 from bindlaunch.policies.cpus import place_cpus
 from bindlaunch.policies.devices import Holding, hold_devices
 from bindlaunch.policies.environment import (
@@ -19,9 +21,8 @@ from bindlaunch.policies.environment import (
 )
 from bindlaunch.policies.memory import place_memory
 from bindlaunch.policies.nics import nccl_variable, nic_variables, place_nics
-from bindlaunch.policies.plan import Notes, Plan, RankPlan, Variables
-from bindlaunch.policies.request import Command, Placement
-from bindlaunch.policies.threads import rebinding_warning, thread_variables, usable_cores
+from bindlaunch.policies.plan import Plan, RankPlan, Variables
+from bindlaunch.policies.threads import rebinding_warnings, thread_variables, usable_cores
 from bindlaunch.topology.model import Topology
 
 
@@ -75,13 +76,14 @@ def place(
 
 
 def _note_environment(topology: Topology, placement: Placement, inherited: Mapping[str, str], notes: Notes) -> None:
-    if placement.cpu != "off" and (warning := rebinding_warning(inherited)):
-        notes.warn(warning)
+    if placement.cpu != "off":
+        notes.add(*rebinding_warnings(inherited))
     is_mixed = len({device.model for device in topology.devices}) > 1
     for name, value in topology.runtime.defaults:
         if is_mixed and name not in inherited:
             notes.remark(
-                f"the devices are of different models; {name}={value} makes their runtime count as the plan does"
+                "the devices are of different models",
+                remedy=f"{name}={value} makes their runtime count as the plan does",
             )
 
 
@@ -117,13 +119,15 @@ def finish(
         ranks.append(rank._replace(argv=(*command.program, *passed, *arguments), folder=folder))
     if command.rank_dir:
         _check_folders(command.rank_dir, job, ranks, notes)
-    warnings = (*topology.notes, *notes.warnings)
-    return Plan(tuple(ranks), job.world_size, job.nnodes, placement.binder, warnings, (*job.remarks, *notes.remarks))
+    messages = (*topology.messages, *job.remarks, *notes)
+    return Plan(tuple(ranks), job.world_size, job.nnodes, placement.binder, messages)
 
 
 def _check_folders(pattern: str, job: Job, ranks: list[RankPlan], notes: Notes) -> None:
     varies = any(f"{{{name}}}" in pattern for name in ("rank", "local_rank", "device_id", "device_ids"))
     if len({rank.folder for rank in ranks}) < len(ranks) or (len(job.ranks) > 1 and not varies):
-        raise PlacementError(f"--rank-dir {pattern} would give two ranks one folder; put {{rank}} in it")
+        raise PlacementError(f"--rank-dir {pattern} would give two ranks one folder", remedy="put {rank} in it")
     if job.nnodes > 1 and "{rank}" not in pattern:
-        notes.warn(f"--rank-dir {pattern} is the same on every node; on a shared file system, put {{rank}} in it")
+        notes.warn(
+            f"--rank-dir {pattern} is the same on every node", remedy="on a shared file system, put {rank} in it"
+        )

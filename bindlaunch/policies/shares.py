@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from bindlaunch.errors import counted
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import Placement
 from bindlaunch.policies.dealing import Distances, Homes, apportion, deal, grouped, split
-from bindlaunch.policies.plan import Notes
-from bindlaunch.policies.request import Placement
 from bindlaunch.topology.model import Core, Device, Topology
 
 WHOLE_MACHINE = 0.9  # of its cores; sites keep a few for the system
@@ -59,8 +59,8 @@ class Shares:
             )
         elif (idle := len(self.granted) - sum(map(len, shares))) and not placement.cores_per_rank:
             notes.remark(
-                f"{idle} of {len(self.granted)} cores stay idle: they belong to other devices or are far from these; "
-                "--share grant deals them out too"
+                f"{idle} of {len(self.granted)} cores stay idle: they belong to other devices or are far from these",
+                remedy="--share grant deals them out too",
             )
         return shares
 

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Job
 from bindlaunch.errors import PlacementError, counted
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import Placement
 from bindlaunch.policies.cpus import granted_cores
 from bindlaunch.policies.devices import count_ranks, hold_devices, job_devices
-from bindlaunch.policies.plan import Notes, RankPlan
+from bindlaunch.policies.plan import RankPlan
 from bindlaunch.policies.planner import place
-from bindlaunch.policies.request import Placement
-from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Topology
 
 Slot = list[RankPlan]
@@ -38,12 +39,14 @@ def plan_slots(
         room = len(groups) * (packing.per_device or 1)
         if packing.at_once and packing.at_once > room:
             raise PlacementError(
-                f"--parallel {packing.at_once}: {counted(len(devices), 'device')} have room for {room}; "
-                "see --trials-per-device"
+                f"--parallel {packing.at_once}: {counted(len(devices), 'device')} have room for {room}",
+                remedy="see --trials-per-device",
             )
         choices = [placement._replace(devices=tuple(device.index for device in group)) for group in groups]
     elif packing.per_device:
-        raise PlacementError("--trials-per-device needs an accelerator, and this job can use none; use --parallel")
+        raise PlacementError(
+            "--trials-per-device needs an accelerator, and this job can use none", remedy="use --parallel"
+        )
     else:
         cores = len(granted_cores(topology, placement))
         room = max(1, int(min(cores, topology.grant.cpu_quota or cores)) // (ranks * (placement.cores_per_rank or 1)))

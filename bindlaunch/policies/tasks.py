@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from bindlaunch.context.model import Job, Task
 from bindlaunch.errors import PlacementError, counted
 from bindlaunch.idlist import format_ids
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import BindMap, Command, Placement
 from bindlaunch.policies.cpus import EXCLUSIVE, granted_cores
 from bindlaunch.policies.dealing import grouped, split
 from bindlaunch.policies.devices import Holding, hold_devices
 from bindlaunch.policies.environment import PLANNED_CPUS
-from bindlaunch.policies.plan import Notes, Plan
+from bindlaunch.policies.plan import Plan
 from bindlaunch.policies.planner import finish, place
-from bindlaunch.policies.request import BindMap, Command, Placement
 from bindlaunch.topology.model import Topology
 
 
@@ -45,7 +46,7 @@ def plan_task(
     if placement.cpu in (*EXCLUSIVE, "l3"):
         area = topology if keeps_mask else _part_of(step, placement, task.local_rank, tasks, notes)
         if not is_bound_by_us:
-            notes.warn(_why_not_local(task, keeps_mask))
+            _warn_not_local(task, keeps_mask, notes)
     lone = placement._replace(
         share="grant", cpu=_entry(placement.cpu, task), mem=placement.mem and _entry(placement.mem, task)
     )
@@ -64,7 +65,7 @@ def _private_holding(topology: Topology, placement: Placement, job: Job, task: T
     return holding if holding.devices else holding._replace(ids=(0,))
 
 
-def _why_not_local(task: Task, keeps_mask: bool) -> str:
+def _warn_not_local(task: Task, keeps_mask: bool, notes: Notes) -> None:
     if task.private_devices:
         cause = "the tasks do not see the same devices"
         advice = "ask for GPUs per node, and let every task see them all"
@@ -72,7 +73,7 @@ def _why_not_local(task: Task, keeps_mask: bool) -> str:
         cause = "the CPUs of the other tasks are unknown"
         advice = "turn the launcher's own binding off"
     does = f"keeps the cores that {task.launcher} gave it" if keeps_mask else "takes an even part of the step's cores"
-    return f"{cause}, so each {does}, near its device or not; to do better, {advice}"
+    notes.warn(f"{cause}, so each {does}, near its device or not", remedy=f"to do better, {advice}")
 
 
 def _has_own_cores(topology: Topology, task: Task) -> bool:
@@ -95,8 +96,8 @@ def _part_of(step: Topology, placement: Placement, local_rank: int, tasks: int, 
         part = [cores[local_rank * len(cores) // tasks]]
     else:
         raise PlacementError(
-            f"cannot give {tasks} tasks a core each: this step may use {counted(len(cores), 'core')}; "
-            "ask for more, or let them share cores with --cpu node"
+            f"cannot give {tasks} tasks a core each: this step may use {counted(len(cores), 'core')}",
+            remedy="ask for more, or let them share cores with --cpu node",
         )
     return step._replace(grant=step.grant._replace(cpus=frozenset(cpu for core in part for cpu in core.cpus)))
 
@@ -107,6 +108,6 @@ def _entry(policy: str | BindMap, task: Task) -> str | BindMap:
         return policy
     if task.local_rank not in policy.entries:
         raise PlacementError(
-            f"{policy.path}, {policy.array}[{task.local_rank}] is missing; add it, or start fewer ranks"
+            f"{policy.path}, {policy.array}[{task.local_rank}] is missing", remedy="add it, or start fewer ranks"
         )
     return policy._replace(entries={0: policy.entries[task.local_rank]})

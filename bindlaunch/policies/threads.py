@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from bindlaunch.notes import Message, warning
+from bindlaunch.options.placement import Placement
 from bindlaunch.policies.cpus import Seat
-from bindlaunch.policies.request import Placement
 
 # Beside an accelerator the cores are for data loaders and communication; idle OpenMP threads spin on them.
 THREADS_BESIDE_A_DEVICE = 4
@@ -39,16 +40,16 @@ def thread_variables(
     return {"OMP_NUM_THREADS": str(min(cores, THREADS_BESIDE_A_DEVICE) if has_device else cores)}
 
 
-def rebinding_warning(inherited: Mapping[str, str]) -> str | None:
+def rebinding_warnings(inherited: Mapping[str, str]) -> list[Message]:
     harmful = [
         f"{name}={inherited[name]}"
         for name, harmless in REBINDING_VARIABLES.items()
         if inherited.get(name) and not inherited[name].lower().startswith(harmless)
         if name != "OMP_PLACES" or inherited.get("OMP_PROC_BIND", "").lower() != "false"
     ]
-    if not harmful:
-        return None
+    text = (
+        f"{' '.join(harmful)} makes each rank pin its threads anew, often its main thread and data loaders to one CPU"
+    )
     return (
-        f"{' '.join(harmful)} makes each rank pin its threads anew, often its main thread and data loaders to one CPU; "
-        f"unset {'it' if len(harmful) == 1 else 'them'} to keep the binding"
+        [warning(text, remedy=f"unset {'it' if len(harmful) == 1 else 'them'} to keep the binding")] if harmful else []
     )

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from bindlaunch.errors import counted
 from bindlaunch.idlist import format_ids
 from bindlaunch.policies.dealing import grouped
 from bindlaunch.policies.nics import closeness
-from bindlaunch.records import NamedTuple
 from bindlaunch.report.columns import printable, size, table
 from bindlaunch.topology.model import Core, Device, Location, Nic, Node, Topology
 from bindlaunch.topology.processor import Processor

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from html import escape
+from typing import NamedTuple
 
-from bindlaunch.records import NamedTuple
 from bindlaunch.report.columns import printable
 
 INK = "#1f2933"

@@ -38,7 +38,9 @@ def source_from_xml(text: str, path: str) -> Source:
         cause = f"an object lacks {error}"
     except (InputError, ParseError, ValueError, OverflowError) as error:
         cause = str(error)
-    raise InputError(f"{path} is not hwloc XML that can be used: {cause}; write it again with `lstopo --of xml`")
+    raise InputError(
+        f"{path} is not hwloc XML that can be used: {cause}", remedy="write it again with `lstopo --of xml`"
+    )
 
 
 def _cpus(element: Element) -> frozenset[int]:

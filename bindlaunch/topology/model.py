@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from bindlaunch.records import NamedTuple
+from bindlaunch.notes import Message
 
 LOCAL_DISTANCE = 10
 REMOTE_DISTANCE = 20
@@ -100,7 +101,11 @@ class Topology(NamedTuple):
     cards: tuple[Location, ...] = ()  # all of that vendor's accelerators, other jobs' too, by PCI address
     nics: tuple[Nic, ...] = ()
     runtime: Runtime = Runtime()
-    notes: tuple[str, ...] = ()
+    messages: tuple[Message, ...] = ()
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(map(str, self.messages))
 
     def sockets_by_node(self) -> dict[int | None, set[int]]:
         """Map each node that has cores to their sockets: one, unless the firmware hides NUMA."""

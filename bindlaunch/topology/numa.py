@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from bindlaunch.idlist import format_ids, numbered, whole_number
+from bindlaunch.notes import Message, warning
 from bindlaunch.topology.model import Node
 from bindlaunch.topology.source import Source
 
 NODE = "sys/devices/system/node"
 
 
-def read_nodes(source: Source, online: frozenset[int], notes: list[str]) -> tuple[tuple[Node, ...], dict[int, int]]:
+def read_nodes(source: Source, online: frozenset[int], notes: list[Message]) -> tuple[tuple[Node, ...], dict[int, int]]:
     """Return the nodes, and the node of each CPU that has one."""
     ids = numbered(source.names(NODE), "node")
     if not ids:
@@ -30,7 +31,12 @@ def read_nodes(source: Source, online: frozenset[int], notes: list[str]) -> tupl
         row = [whole_number(word) or 0 for word in (source.read(f"{folder}/distance") or "").split()]
         nodes.append(Node(node, memory, dict(zip(ids, row)) if len(row) == len(ids) and all(row) else {}))
     if duplicates:
-        notes.append(f"the firmware gives NUMA nodes {format_ids(duplicates)} the CPUs of other nodes; ignoring them")
+        notes.append(
+            warning(
+                f"the firmware gives NUMA nodes {format_ids(duplicates)} the CPUs of other nodes",
+                remedy="ignoring them",
+            )
+        )
     return tuple(nodes), node_of
 
 

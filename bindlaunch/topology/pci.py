@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from bindlaunch.records import NamedTuple
 from bindlaunch.topology.model import Location
 from bindlaunch.topology.source import Source
 

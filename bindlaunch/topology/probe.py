@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 
 from bindlaunch.errors import InputError
+from bindlaunch.notes import warning
 from bindlaunch.topology.cpus import online_cpus, read_cores
 from bindlaunch.topology.grant import read_grant
 from bindlaunch.topology.model import Grant, Topology
@@ -29,13 +30,19 @@ def open_source(path: str | None) -> Source:
 def probe(source: Source, env: Mapping[str, str], vendor: str | None = None) -> Topology:
     """Describe the machine. `env` holds the visibility variables; `vendor` decides between kinds of accelerator."""
     live = isinstance(source, LiveSource)
-    notes = [] if live else (source.read(NOTES) or "").splitlines()
+    notes = [] if live else list(map(warning, (source.read(NOTES) or "").splitlines()))
     online = online_cpus(source)
     if not online and live:
         online = frozenset(os.sched_getaffinity(0))
-        notes.append("/sys cannot be read, so each CPU counts as a core and nothing is known of NUMA; mount /sys")
+        notes.append(
+            warning(
+                "/sys cannot be read, so each CPU counts as a core and nothing is known of NUMA", remedy="mount /sys"
+            )
+        )
     if not online:
-        raise InputError("the topology describes no CPU; make one with `bindlaunch capture` or `lstopo --of xml`")
+        raise InputError(
+            "the topology describes no CPU", remedy="make one with `bindlaunch capture` or `lstopo --of xml`"
+        )
     nodes, node_of = read_nodes(source, online, notes)
     node_ids = frozenset(node.id for node in nodes)
     grant = read_grant(source, online, node_ids)
@@ -55,7 +62,7 @@ def probe(source: Source, env: Mapping[str, str], vendor: str | None = None) -> 
         cards=tuple(sorted((card for card in cards if card.pci), key=lambda card: bus_order(card.pci))),
         nics=read_nics(source, pci),
         runtime=found.runtime,
-        notes=(*notes, *found.notes),
+        messages=(*notes, *found.notes),
     )
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
+from typing import NamedTuple
 
-from bindlaunch.records import NamedTuple
 from bindlaunch.topology.source import LiveSource, Source
 from bindlaunch.topology.stored import manifest
 

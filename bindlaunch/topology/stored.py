@@ -37,7 +37,8 @@ def open_stored(path: str) -> Source:
     version = manifest(source).get("format", FORMAT)
     if version != FORMAT:
         raise InputError(
-            f"{path} is a capture of format {excerpt(version)}, and this is format {FORMAT}; upgrade bindlaunch"
+            f"{path} is a capture of format {excerpt(version)}, and this is format {FORMAT}",
+            remedy="upgrade bindlaunch",
         )
     return source
 
@@ -59,7 +60,7 @@ def _top(source: Source, path: str) -> str:
     if source.is_folder("sys"):
         return ""
     if len(tops) != 1:
-        raise InputError(f"{path} holds {'several machines' if tops else 'no sys/ folder'}; {WAY_OUT}")
+        raise InputError(f"{path} holds {'several machines' if tops else 'no sys/ folder'}", remedy=f"{WAY_OUT}")
     return tops[0]
 
 
@@ -97,7 +98,8 @@ class _Metered(io.RawIOBase):
         if self.total + size > MAX_UNPACKED_MIB * MIB or self.since_member + size > 2 * MAX_FILE_BYTES:
             raise InputError(
                 f"{self._path} unpacks to more than {MAX_UNPACKED_MIB} MiB, or has a file of more than "
-                f"{2 * MAX_FILE_BYTES // MIB} MiB; {WAY_OUT}"
+                f"{2 * MAX_FILE_BYTES // MIB} MiB",
+                remedy=f"{WAY_OUT}",
             )
 
 
@@ -113,7 +115,7 @@ def _unpack(stream: IO[bytes] | io.BufferedIOBase, path: str) -> Source:
                 metered.since_member = 0
                 metered.expect(member.size)
                 if count >= MAX_MEMBERS:
-                    raise InputError(f"{path} has more than {MAX_MEMBERS} files; {WAY_OUT}")
+                    raise InputError(f"{path} has more than {MAX_MEMBERS} files", remedy=f"{WAY_OUT}")
                 name = _inside(member.name, path)
                 if member.issym():
                     _inside(posixpath.join(posixpath.dirname(name), member.linkname), path, name)
@@ -130,7 +132,9 @@ def _unpack(stream: IO[bytes] | io.BufferedIOBase, path: str) -> Source:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each decompressor has exceptions of its own
-        raise InputError(f"{path} is cut short, damaged or no topology at all ({error}); {WAY_OUT}") from error
+        raise InputError(
+            f"{path} is cut short, damaged or no topology at all ({error})", remedy=f"{WAY_OUT}"
+        ) from error
     top = _top(MemorySource(files, links, folders), path)
     prefix = f"{top}/" if top else ""
     return MemorySource(
@@ -143,5 +147,5 @@ def _unpack(stream: IO[bytes] | io.BufferedIOBase, path: str) -> Source:
 def _inside(name: str, path: str, link: str | None = None) -> str:
     normal = posixpath.normpath(name)
     if normal.startswith(("/", "../")) or normal == ".." or len(name) > MAX_PATH_LENGTH:
-        raise InputError(f"{path}: {excerpt(link or name)} points outside the archive; {WAY_OUT}")
+        raise InputError(f"{path}: {excerpt(link or name)} points outside the archive", remedy=f"{WAY_OUT}")
     return "" if normal == "." else normal

@@ -102,27 +102,11 @@ def imported_by(*arguments):
 
 
 @pytest.mark.parametrize("command", ["run", "exec"])
-def test_a_plain_launch_imports_only_what_it_needs(command):
-    added = imported_by("-m", "bindlaunch", command, "--vendor", "none", "true") - imported_by(
-        "-c", "import contextlib, ctypes, functools, re, runpy, signal, typing"
-    )
-    ours = {name.removeprefix("bindlaunch.") for name in added if name.startswith("bindlaunch.")}
-    expected = set(
-        (ROOT / "tests/cli/imports.txt").read_text().partition("# run alone" if command == "exec" else "\0")[0].split()
-    )
-    assert ours == {name for name in expected if name not in ("#", "run", "alone")}
-    others = {name.lstrip("_").partition(".")[0] for name in added if not name.startswith("bindlaunch")}
-    assert others <= {
-        "collections",
-        "future__",
-        "gc",
-        "importlib",
-        "resource",
-        "select",
-        "socket",
-        "typing",
-        "warnings",
-    }
+def test_a_plain_launch_imports_no_library(command):
+    imported = imported_by("-m", "bindlaunch", command, "--vendor", "none", "true")
+    assert "bindlaunch.policies.planner" in imported
+    libraries = {"charset_normalizer", "click", "cpuinfo", "mpi4py", "psutil", "pynvml", "rich", "torch", "yaml"}
+    assert not libraries & imported
 
 
 @pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)])

@@ -101,7 +101,8 @@ def test_mpiruns_daemon_has_the_steps_cpus_unless_the_user_narrowed_ours():
 
 def test_a_step_far_smaller_than_its_allocation_names_the_option():
     assert (
-        "--cpus-per-task=4" in task({**STEP, "SLURM_CPUS_PER_TASK": "4", "SLURM_CPUS_ON_NODE": "2"}, "0-1").warnings[0]
+        "--cpus-per-task=4"
+        in task({**STEP, "SLURM_CPUS_PER_TASK": "4", "SLURM_CPUS_ON_NODE": "2"}, "0-1").warnings[0].remedy
     )
     assert not task({**STEP, "SLURM_CPUS_PER_TASK": "4"}, "0-7").warnings
 

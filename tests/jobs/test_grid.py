@@ -9,10 +9,10 @@ import pytest
 
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.jobfile import parse_job_file
-from bindlaunch.jobs.options import SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.jobs.sweep.description import describe
 from bindlaunch.jobs.sweep.placing import command_lines
-from bindlaunch.prepare.options import as_given
+from bindlaunch.options.jobs import SWEEP_OPTIONS, TRIAL_OPTIONS
+from bindlaunch.options.launch import as_given
 from bindlaunch.userfile import decode
 from tests.support import needs
 from tests.support.machines import Machine
@@ -119,13 +119,13 @@ def test_a_file_as_editors_save_it(encoding):
         "\xa0\xa0steps:\xa0100\xa0 \r\n\r\n...\r\n"
     )
     assert printed(decode(text.encode(encoding))) == ["--name 'é' --steps 100", "--name b --steps 100"]
-    assert "line 5" in parse_job_file(decode(text.encode(encoding)), "g.yaml").warnings[0]
+    assert "line 5" in parse_job_file(decode(text.encode(encoding)), "g.yaml").warnings[0].text
 
 
 def test_a_file_as_it_is_pasted_or_half_edited():
     text = "```yaml\ndefault_parameters:\n  a: 'x:\ty'\n\tb: 2\n  forgotten:\n```\n"
     assert printed(text) == ["--a 'x:\ty' --b 2"]
-    assert "line 5: 'forgotten' has no value" in parse_job_file(text, "g.yaml").warnings[0]
+    assert "line 5: 'forgotten' has no value" in parse_job_file(text, "g.yaml").warnings[0].text
 
 
 def test_ids_do_not_depend_on_the_order_or_the_size_of_the_grid():
@@ -269,7 +269,7 @@ def test_quoted_operators_blocks_and_home_folders_in_a_file():
     "entry", ["opt: \xa0adam", "opt:\xa0\xa0adam", "opt: [\xa0adam\xa0 ]", "opt: adam\xa0  # usual"]
 )
 def test_non_breaking_spaces_around_a_value_are_dropped_with_a_warning(entry):
-    assert printed(axes(entry)) == ["--opt adam"] and "line 2" in parse_job_file(axes(entry), "g.yaml").warnings[0]
+    assert printed(axes(entry)) == ["--opt adam"] and "line 2" in parse_job_file(axes(entry), "g.yaml").warnings[0].text
 
 
 def test_the_printed_line_of_a_script_runs_in_a_shell():

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from bindlaunch.policies.plan import Notes
-from bindlaunch.policies.request import Placement
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import Placement
 from bindlaunch.policies.slots import Packing, plan_slots
 from tests.support import needs
 from tests.support.cluster import PRIVATE_NETWORK

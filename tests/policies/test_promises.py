@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from bindlaunch.context.model import Job, Task
 from bindlaunch.errors import PlacementError
-from bindlaunch.policies.request import Command, Placement
+from bindlaunch.options.placement import Command, Placement
 from bindlaunch.policies.tasks import plan_task
 from tests.support.machines import Machine, plan_on
 

@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from bindlaunch.inspect.survey import fold, machine_facts, survey_text
 from bindlaunch.report.picture import picture
-from bindlaunch.report.survey import fold, machine_facts, survey_text
 from tests.support.machines import Machine, dgx_a100, gh200, laptop
 from tests.support.running import ROOT, output, read, run
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from bindlaunch.context.model import Job
 from bindlaunch.idlist import format_ids
+from bindlaunch.options.placement import Command, Placement
 from bindlaunch.policies.devices import count_ranks
 from bindlaunch.policies.planner import plan_node
-from bindlaunch.policies.request import Command, Placement
 from bindlaunch.topology.probe import probe
 from bindlaunch.topology.source import MemorySource
 

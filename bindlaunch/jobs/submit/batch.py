@@ -7,11 +7,11 @@ import re
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from bindlaunch import userfile
 from bindlaunch.errors import InputError, counted
 from bindlaunch.jobs.jobfile import split_command
-from bindlaunch.jobs.options import TRIAL_OPTIONS
 from bindlaunch.jobs.submit.queue import SUBMISSIONS, queued_trials
 from bindlaunch.jobs.submit.resources import device_count, directives, trials_at_once, with_table_shape
 from bindlaunch.jobs.submit.script import Body, script_text
@@ -21,10 +21,10 @@ from bindlaunch.jobs.sweep.manifest import save_manifest
 from bindlaunch.jobs.sweep.placing import RANK_PLACEHOLDERS, no_command, trial_words
 from bindlaunch.jobs.sweep.runner import due_trials, lock_sweep
 from bindlaunch.messages import say
-from bindlaunch.prepare.options import Given, as_words, parse
-from bindlaunch.prepare.request import Options, placement_from, supervision_from
-from bindlaunch.prepare.target import command_from, interpreter
-from bindlaunch.records import NamedTuple
+from bindlaunch.options.jobs import TRIAL_OPTIONS
+from bindlaunch.options.launch import Given, as_words, parse
+from bindlaunch.planning.request import Options, placement_from, supervision_from
+from bindlaunch.planning.target import command_from, interpreter
 
 JOBS_FOLDER = "bindlaunch-jobs"
 USUAL_MAX_ARRAY_SIZE = 1000
@@ -99,7 +99,7 @@ def _spanning_batch(slurm: Options, sweep: Sweep, save: bool) -> Batch:
     """A job file that is one run may span nodes, as an ordinary launch."""
     if sweep.axes or sweep.by_device:
         raise InputError(
-            "a file with axes or device parameters runs each trial on one node; leave --nodes and --mpi out"
+            "a file with axes or device parameters runs each trial on one node", remedy="leave --nodes and --mpi out"
         )
     if not sweep.command:
         raise no_command()
@@ -140,7 +140,8 @@ def _batch(
 
     if "\\" in os.path.abspath(folder):
         raise InputError(
-            f"Slurm cannot write a log below {os.path.abspath(parent)}, which has a backslash; choose another --dir"
+            f"Slurm cannot write a log below {os.path.abspath(parent)}, which has a backslash",
+            remedy="choose another --dir",
         )
     made(folder, [])  # whatever cannot be written is refused before a folder is left behind
     if save:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 
+from bindlaunch.ascend.files import AUTO_IS_FOR_ONE_SERVER, read_table
 from bindlaunch.errors import InputError, counted
 from bindlaunch.idlist import whole_number
-from bindlaunch.prepare.options import flag_of
-from bindlaunch.prepare.request import Options
-from bindlaunch.prepare.tables import AUTO_IS_FOR_ONE_SERVER, read_table
+from bindlaunch.options.launch import flag_of
+from bindlaunch.planning.request import Options
 
 DEVICE_RESOURCES = ("gpu", "dcu", "npu", "hcu", "ascend")
 # sbatch's options that we set, or that would contradict them, and the option of ours to use
@@ -30,7 +30,7 @@ def device_count(slurm: Options, launch: Options) -> int:
     counts = [whole_number(parts[-1]) or 1 for parts in entries if parts[0].lower() in DEVICE_RESOURCES]
     ranks = launch.get("nproc_per_node", 1)
     if len(counts) > 1:
-        raise InputError("--gpus and --gres ask for accelerators twice; keep one")
+        raise InputError("--gpus and --gres ask for accelerators twice", remedy="keep one")
     if counts or "devices_per_rank" not in launch or not isinstance(ranks, int):
         return sum(counts)
     return int(ranks * launch["devices_per_rank"])
@@ -39,7 +39,9 @@ def device_count(slurm: Options, launch: Options) -> int:
 def directives(slurm: Options, launch: Options, trials: int | None = None) -> dict[str, str | None]:
     """Return sbatch's options by name. Each node has one task, the launcher, unless MPI needs one for each rank."""
     if misplaced := launch.keys() & DECIDED_BY_SLURM:
-        raise InputError(f"{flag_of(min(misplaced))} has no place in a batch job, where Slurm decides it; leave it out")
+        raise InputError(
+            f"{flag_of(min(misplaced))} has no place in a batch job, where Slurm decides it", remedy="leave it out"
+        )
     devices = device_count(slurm, launch)
     ranks = _ranks_of(launch, devices, trials is not None) * (trials or 1)
     tasks = ranks if "mpi" in slurm else 1
@@ -53,7 +55,7 @@ def directives(slurm: Options, launch: Options, trials: int | None = None) -> di
     cores = slurm.get("cores", needed if needed > 1 else None)
     if cores and cores < needed and launch.get("cpu") not in ("node", "socket", "l3", "off"):
         raise InputError(
-            f"--cores {cores} is too few for {counted(ranks, 'rank')} that need {needed}; ask for that many"
+            f"--cores {cores} is too few for {counted(ranks, 'rank')} that need {needed}", remedy="ask for that many"
         )
     if cores:  # Slurm counts hardware threads unless told otherwise
         asked.update({"cpus-per-task": str(max(1, cores // tasks)), "threads-per-core": "1"})
@@ -65,7 +67,7 @@ def directives(slurm: Options, launch: Options, trials: int | None = None) -> di
         name, equals, value = option[2:].partition("=")
         # sbatch takes any unique start of a name.
         if ours := reserved.get(name) or next((reserved[full] for full in reserved if full.startswith(name)), None):
-            raise InputError(f"--sbatch={option} could contradict the launch; use {ours}")
+            raise InputError(f"--sbatch={option} could contradict the launch", remedy=f"use {ours}")
         asked[name] = value if equals else None
     return asked
 
@@ -79,7 +81,9 @@ def with_table_shape(slurm: Options, launch: Options) -> Options:
         return launch
     sizes = [len(server.entries) for server in read_table(path).servers]
     if ("nodes" in slurm or "nnodes" in launch) and nodes != len(sizes):
-        raise InputError(f"{path} has {counted(len(sizes), 'server')}, not {nodes}; let the table decide the nodes")
+        raise InputError(
+            f"{path} has {counted(len(sizes), 'server')}, not {nodes}", remedy="let the table decide the nodes"
+        )
     return {"nproc_per_node": max(sizes), **launch, "nnodes": (len(sizes), len(sizes))}
 
 
@@ -87,25 +91,31 @@ def trials_at_once(slurm: Options, sweep: Options, devices: int) -> int:
     """Return how many trials an element of the array runs side by side."""
     if not devices:
         if "trials_per_device" in sweep:
-            raise InputError("--trials-per-device needs accelerators, and none is asked for; add --gpus N or --gres")
+            raise InputError(
+                "--trials-per-device needs accelerators, and none is asked for", remedy="add --gpus N or --gres"
+            )
         return int(sweep.get("parallel", 1))
     groups = max(1, devices // (_ranks_of(sweep, devices, packs_trials=True) * sweep.get("devices_per_rank", 1)))
     room = groups * sweep.get("trials_per_device", 1)
     wanted = sweep.get("parallel", room)
     if wanted > room:
-        raise InputError(f"--parallel {wanted}: the devices asked for have room for {room}; see --trials-per-device")
+        raise InputError(
+            f"--parallel {wanted}: the devices asked for have room for {room}", remedy="see --trials-per-device"
+        )
     for flag, count in (("--parallel", wanted), ("--trials-per-job", slurm.get("trials_per_job", room))):
         if count < groups:
-            raise InputError(f"{flag} {count} would leave some of the {devices} devices idle; ask for fewer of them")
+            raise InputError(
+                f"{flag} {count} would leave some of the {devices} devices idle", remedy="ask for fewer of them"
+            )
     return int(wanted)
 
 
 def _nodes(slurm: Options, launch: Options) -> int:
     nodes: int = slurm.get("nodes") or launch.get("nnodes", (1, 1))[1]
     if launch.get("nnodes", (nodes, nodes)) != (nodes, nodes):
-        raise InputError(f"--nnodes does not say {nodes} as --nodes does; give --nodes alone")
+        raise InputError(f"--nnodes does not say {nodes} as --nodes does", remedy="give --nodes alone")
     if nodes > 1 and launch.get("max_restarts"):
-        raise InputError("--max-restarts cannot be agreed between several nodes; use --requeue")
+        raise InputError("--max-restarts cannot be agreed between several nodes", remedy="use --requeue")
     return nodes
 
 
@@ -114,10 +124,10 @@ def _ranks_of(launch: Options, devices: int, packs_trials: bool) -> int:
     wanted, each = launch.get("nproc_per_node"), launch.get("devices_per_rank", 1)
     if "devices" in launch and sorted(launch["devices"]) != list(range(devices)):
         raise InputError(
-            "an allocation numbers its devices from 0, whichever they are; use --gpus in place of --devices"
+            "an allocation numbers its devices from 0, whichever they are", remedy="use --gpus in place of --devices"
         )
     if not devices and (wanted == "gpu" or launch.keys() & {"isolate_devices", "devices_per_rank"}):
-        raise InputError("the launch needs accelerators, and none is asked for; add --gpus N or --gres dcu:N")
+        raise InputError("the launch needs accelerators, and none is asked for", remedy="add --gpus N or --gres dcu:N")
     if wanted in ("auto", "gpu"):
         ranks = max(1, devices // each)
     elif isinstance(wanted, int) or "devices_per_rank" in launch:
@@ -126,7 +136,7 @@ def _ranks_of(launch: Options, devices: int, packs_trials: bool) -> int:
         return 1  # a lone rank has all the devices, and the others count what they find
     if devices and (devices % (ranks * each) if packs_trials else devices != ranks * each):
         raise InputError(
-            f"{counted(ranks, 'rank')} of {counted(each, 'device')} would not fit the {devices} asked for on each "
-            "node; make them agree, or use --nproc-per-node auto"
+            f"{counted(ranks, 'rank')} of {counted(each, 'device')} would not fit the {devices} asked for on each node",
+            remedy="make them agree, or use --nproc-per-node auto",
         )
     return int(ranks)

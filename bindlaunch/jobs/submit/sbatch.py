@@ -10,7 +10,7 @@ from bindlaunch.errors import LaunchError
 from bindlaunch.jobs.submit.batch import Batch
 from bindlaunch.jobs.submit.queue import JOB_ID_FILE, early_end
 from bindlaunch.jobs.submit.script import option_words
-from bindlaunch.launch.programs import find_program
+from bindlaunch.launch.process.programs import find_program
 from bindlaunch.messages import say
 
 # These would add to what the script asks for. The others can only replace a directive, and our options outrank them.
@@ -22,7 +22,9 @@ def submit(batch: Batch, wait: bool) -> int:
     path = os.path.abspath(os.path.join(batch.folder, "job.sbatch"))
     userfile.replace(path, batch.text)
     if not find_program("sbatch"):
-        raise LaunchError(f"sbatch is not on PATH; the script is saved as {path}, to be submitted from a login node")
+        raise LaunchError(
+            "sbatch is not on PATH", remedy=f"the script is saved as {path}, to be submitted from a login node"
+        )
     for log in filter(None, map(batch.directives.get, ("output", "error"))):
         # Slurm does not create a log's folder, and fails the job without a word.
         if "%" not in (folder := os.path.dirname(log)):
@@ -40,7 +42,7 @@ def submit(batch: Batch, wait: bool) -> int:
             (line.strip() for line in sbatch.stdout or () if line.partition(";")[0].strip().isdigit()), ""
         ).partition(";")
         if not job:
-            raise LaunchError(f"sbatch did not accept {path}; correct what it says above")
+            raise LaunchError(f"sbatch did not accept {path}", remedy="correct what it says above")
         userfile.replace(os.path.join(batch.folder, JOB_ID_FILE), job + "\n")
         print(job, flush=True)
         say(f"submitted job {job}; its folder is {batch.folder}")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
-from bindlaunch.launch.supervision import FAILURE_FILE
-from bindlaunch.prepare.request import Options
-from bindlaunch.records import NamedTuple
+from bindlaunch.options.supervision import FAILURE_FILE
+from bindlaunch.planning.request import Options
 
 
 class Body(NamedTuple):
@@ -50,7 +50,7 @@ def script_text(directives: Mapping[str, str | None], slurm: Options, body: Body
         step += [f"--container-image={slurm['container_image']}", f"--container-mounts={mounts}"]
         step += [f"--container-workdir={body.folder}"]
     elif "container_mounts" in slurm:
-        raise InputError("--container-mounts needs --container-image; add it")
+        raise InputError("--container-mounts needs --container-image", remedy="add it")
     index = ' "$SLURM_ARRAY_TASK_ID"' if body.is_array else ""
     return "\n".join([*lines, f"exec {shlex.join(step)} \\\n    {shlex.join(body.command)}{index}", ""])
 
@@ -58,6 +58,7 @@ def script_text(directives: Mapping[str, str | None], slurm: Options, body: Body
 def _for_sbatch(value: str) -> str:
     if not value.isprintable():
         raise InputError(
-            f"{excerpt(value)} has a line end or a control character, which an #SBATCH line cannot hold; remove it"
+            f"{excerpt(value)} has a line end or a control character, which an #SBATCH line cannot hold",
+            remedy="remove it",
         )
     return value if re.fullmatch(r"[\w%@:,./+=-]+", value) else '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from bindlaunch.jobs.options import SLURM_OPTIONS
 from bindlaunch.jobs.yamlfile import MAX_FILE_MIB, YamlFile
 from bindlaunch.messages import say
-from bindlaunch.prepare.options import Given
+from bindlaunch.options.jobs import SLURM_OPTIONS
+from bindlaunch.options.launch import Given
 from bindlaunch.userfile import read_text
 
 DEVICE_OPTIONS = {"gpus", "gres"}  # either replaces both

@@ -6,14 +6,14 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.jobfile import JobFile
-from bindlaunch.jobs.options import SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.jobs.sweep.grid import Parameters, grid_points, grid_size, random_points
-from bindlaunch.prepare.options import Given, parse
-from bindlaunch.prepare.request import Options
-from bindlaunch.records import NamedTuple
+from bindlaunch.options.jobs import SWEEP_OPTIONS, TRIAL_OPTIONS
+from bindlaunch.options.launch import Given, parse
+from bindlaunch.planning.request import Options
 
 ID_DIGITS = 16
 USUAL_SPELLING = {"style": "space", "booleans": "flag"}
@@ -54,7 +54,8 @@ def describe(file: JobFile, given: Given, target: Sequence[str]) -> Sweep:
     is_random = options.get("search_type") == "random"
     if is_random != ("trials" in options):
         raise InputError(
-            "a random search needs --trials N, and a grid takes none; give both --search-type random and --trials"
+            "a random search needs --trials N, and a grid takes none",
+            remedy="give both --search-type random and --trials",
         )
 
     def points() -> Iterator[Parameters]:

@@ -7,11 +7,10 @@ import math
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from itertools import count
-from typing import Union
+from typing import NamedTuple, Union
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.jobs.yamlfile import Value
-from bindlaunch.records import NamedTuple
 
 Parameters = Mapping[str, Value]
 DRAW_BITS = 64
@@ -66,7 +65,7 @@ def _length(name: str, axis: Axis) -> int:
         return len(axis)
     if axis.step is None:
         raise InputError(
-            f"{axis.origin}: {excerpt(name)} is a range without a step; add one, or use --search-type random"
+            f"{axis.origin}: {excerpt(name)} is a range without a step", remedy="add one, or use --search-type random"
         )
     return int((axis.high - axis.low) / axis.step) + 1
 

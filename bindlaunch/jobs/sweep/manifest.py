@@ -23,7 +23,9 @@ def save_manifest(path: str, sweep: Sweep, parts: Sequence[Sequence[Trial]]) -> 
 def load_part(path: str, index: int) -> Sweep:
     manifest = store.load(path, "command", "device_parameters", "options", "axes", "parts")
     if index >= len(manifest["parts"]):
-        raise InputError(f"{path} has parts 0 to {len(manifest['parts']) - 1}, not {index}; submit the sweep again")
+        raise InputError(
+            f"{path} has parts 0 to {len(manifest['parts']) - 1}, not {index}", remedy="submit the sweep again"
+        )
     trials = [Trial(trial["id"], store.restored(trial["parameters"])) for trial in manifest["parts"][index]]
     by_device = {model: store.restored(case) for model, case in manifest["device_parameters"].items()}
     given = {name: tuple(typed) if isinstance(typed, list) else typed for name, typed in manifest["options"].items()}

@@ -5,21 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
+from bindlaunch.ascend.hccl import base_port_variable
 from bindlaunch.context.model import DEFAULT_PORT, Job
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.sweep.arguments import NO_DEVICE, OTHER_DEVICES, arguments, at_home, device_case, shell_line
 from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.sweep.grid import Parameters
-from bindlaunch.launch.binding import feasible
+from bindlaunch.launch.process.binding import feasible
 from bindlaunch.messages import say
+from bindlaunch.notes import Notes
+from bindlaunch.planning.observe import read_topology
+from bindlaunch.planning.request import Options, placement_from
+from bindlaunch.planning.target import command_from, is_script
 from bindlaunch.policies.environment import fill_words, placeholders
-from bindlaunch.policies.hccl import base_port_variable
-from bindlaunch.policies.plan import Notes, Plan, RankPlan
+from bindlaunch.policies.plan import Plan, RankPlan
 from bindlaunch.policies.planner import finish
 from bindlaunch.policies.slots import Packing, Slot, plan_slots
-from bindlaunch.prepare.request import Options, placement_from
-from bindlaunch.prepare.surroundings import read_topology
-from bindlaunch.prepare.target import command_from, is_script
 from bindlaunch.topology.model import Device
 
 METRICS_FILE = "metrics.json"
@@ -39,7 +40,7 @@ class Placer:
         self.slots = plan_slots(self._topology, placement, packing, self._env, notes)
         _note_surprises(sweep, self.slots[0][0].devices, self._env, notes)
         ranks = tuple(rank for slot in self.slots for rank in slot)
-        whole = Plan(ranks, len(ranks), binder=placement.binder, warnings=(*self._topology.notes, *notes.warnings))
+        whole = Plan(ranks, len(ranks), binder=placement.binder, messages=(*self._topology.messages, *notes))
         self.whole = feasible(whole, placement.mem is not None) if to_launch else whole
         width = len(self.slots[0])
         self.slots = [list(self.whole.ranks[start : start + width]) for start in range(0, len(ranks), width)]
@@ -61,7 +62,7 @@ class Placer:
         for rank in plan.ranks:
             words = trial_words(self._sweep, self._options, self._command.arguments, trial, rank, len(slot))
             ranks.append(rank._replace(argv=(*rank.argv, *map(at_home, words))))
-        return plan._replace(ranks=tuple(ranks), warnings=self.whole.warnings)
+        return plan._replace(ranks=tuple(ranks), messages=self.whole.messages)
 
 
 def _note_surprises(sweep: Sweep, devices: Sequence[Device], env: Mapping[str, str], notes: Notes) -> None:
@@ -71,12 +72,12 @@ def _note_surprises(sweep: Sweep, devices: Sequence[Device], env: Mapping[str, s
         used = f"the device parameters of `{NO_DEVICE}`" if NO_DEVICE in cases else "no device parameters"
         notes.warn(f"no accelerator can be used, so the trials run on CPUs, with {used}")
     elif not devices and env.get("SLURM_GPUS_ON_NODE"):
-        notes.warn("Slurm has granted GPUs, but none can be used here; see `bindlaunch topo`")
+        notes.warn("Slurm has granted GPUs, but none can be used here", remedy="see `bindlaunch topo`")
     elif cases.keys() - {NO_DEVICE, OTHER_DEVICES} and not fits:
         name = model or "unknown"
-        notes.warn(f"no case of device_parameters fits the model ({name}); using `{OTHER_DEVICES}`, if any")
+        notes.warn(f"no case of device_parameters fits the model ({name})", remedy=f"using `{OTHER_DEVICES}`, if any")
     if env.get("RANK_TABLE_FILE") and any(device.vendor == "ascend" for device in devices):
-        notes.warn("the trials inherit a RANK_TABLE_FILE that does not describe their slots; unset it")
+        notes.warn("the trials inherit a RANK_TABLE_FILE that does not describe their slots", remedy="unset it")
 
 
 def trial_words(
@@ -121,4 +122,4 @@ def _first_slot(sweep: Sweep) -> Slot:
 
 
 def no_command() -> InputError:
-    return InputError("there is nothing to run; put `command:` in the file, or the program after `--`")
+    return InputError("there is nothing to run", remedy="put `command:` in the file, or the program after `--`")

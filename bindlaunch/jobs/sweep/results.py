@@ -17,7 +17,7 @@ from bindlaunch.jobs.sweep.description import Trial
 from bindlaunch.jobs.sweep.placing import METRICS_FILE
 from bindlaunch.jobs.sweep.store import FORMAT, RUNNING, TrialFolder
 from bindlaunch.messages import say
-from bindlaunch.prepare.request import Options
+from bindlaunch.planning.request import Options
 from bindlaunch.report.columns import table
 from bindlaunch.userfile import read_text
 

@@ -6,21 +6,21 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from bindlaunch.context.model import DEFAULT_PORT
 from bindlaunch.errors import InputError, LaunchError, counted
-from bindlaunch.jobs.options import MAX_TRIALS
 from bindlaunch.jobs.progress import Progress
 from bindlaunch.jobs.sweep import store
 from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.sweep.placing import Placer, no_command
 from bindlaunch.jobs.sweep.store import Lock, TrialFolder
-from bindlaunch.launch.launcher import Launcher
+from bindlaunch.launch.supervise.launcher import Launcher
 from bindlaunch.messages import say
+from bindlaunch.options.jobs import MAX_TRIALS
+from bindlaunch.planning.master import claim_port
+from bindlaunch.planning.request import supervision_from
 from bindlaunch.policies.slots import Slot
-from bindlaunch.prepare.master import claim_port
-from bindlaunch.prepare.request import supervision_from
-from bindlaunch.records import NamedTuple
 from bindlaunch.userfile import os_errors
 
 SOME_FAILED = 1
@@ -39,7 +39,9 @@ def due_trials(sweep: Sweep) -> list[Trial]:
     if not sweep.command:
         raise no_command()
     if sweep.count > MAX_TRIALS:
-        raise InputError(f"the grid has {sweep.count} points, and {MAX_TRIALS} can be run; use --search-type random")
+        raise InputError(
+            f"the grid has {sweep.count} points, and {MAX_TRIALS} can be run", remedy="use --search-type random"
+        )
     options = sweep.options
     folder, retries, retry_failed = options["dir"], options.get("retries", 0), "retry_failed" in options
     return [
@@ -51,7 +53,7 @@ def lock_sweep(folder: str, beside_others: bool) -> Lock:
     """The elements of job arrays may work in one folder together; a sweep that is run by hand has it alone."""
     lock = Lock(os.path.join(folder, "lock"))
     if not lock.take(beside_others, LOCK_PATIENCE_S):
-        raise LaunchError(f"another sweep is running in {folder}; wait for it, or choose another --dir")
+        raise LaunchError(f"another sweep is running in {folder}", remedy="wait for it, or choose another --dir")
     return lock
 
 

@@ -36,9 +36,11 @@ def load(path: str, *keys: str) -> Document:
     except (ValueError, RecursionError):
         document = None
     if isinstance(document, dict) and document.get("format", FORMAT) != FORMAT:
-        raise InputError(f"{path} has format {document['format']}, and this bindlaunch reads {FORMAT}; upgrade it")
+        raise InputError(
+            f"{path} has format {document['format']}, and this bindlaunch reads {FORMAT}", remedy="upgrade it"
+        )
     if not isinstance(document, dict) or not document.keys() >= set(keys):
-        raise InputError(f"{path} is damaged; remove it, and what it describes is done again")
+        raise InputError(f"{path} is damaged", remedy="remove it, and what it describes is done again")
     return document
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from importlib import import_module
+from typing import NamedTuple
 
 from bindlaunch.errors import PlacementError
-from bindlaunch.records import NamedTuple
+from bindlaunch.notes import Message, warning
 from bindlaunch.topology.model import Device, Location, Runtime
 from bindlaunch.topology.pci import VGA, Card, PciTree
 from bindlaunch.topology.source import Source
@@ -40,7 +41,7 @@ class Found(NamedTuple):
     devices: tuple[Device, ...] = ()
     cards: tuple[Location, ...] = ()
     runtime: Runtime = Runtime()
-    notes: tuple[str, ...] = ()
+    notes: tuple[Message, ...] = ()
     integrated: bool = False  # all it has is a processor's built-in GPU
     memory_as_nodes: bool = False  # NUMA nodes without CPUs may be its devices' memory
 
@@ -71,10 +72,12 @@ def find_accelerators(source: Source, pci: PciTree, env: Mapping[str, str], want
     best = results[ranked[0]] if ranked else Found()
     if wanted and not best.devices:
         cause = f" ({best.notes[0]})" if best.notes else ""
-        raise PlacementError(f"--vendor {wanted}: no such device can be used{cause}; see `bindlaunch topo`")
+        raise PlacementError(f"--vendor {wanted}: no such device can be used{cause}", remedy="see `bindlaunch topo`")
     others = [vendor for vendor in ranked[1:] if results[vendor].devices and not results[vendor].integrated]
     if others:
-        note = f"using the {ranked[0]} devices, not the {' or '.join(others)} ones; choose with --vendor"
+        note = warning(
+            f"using the {ranked[0]} devices, not the {' or '.join(others)} ones", remedy="choose with --vendor"
+        )
         best = best._replace(notes=(*best.notes, note))
     return best
 

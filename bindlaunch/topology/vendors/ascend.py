@@ -10,6 +10,7 @@ import contextlib
 from collections import Counter
 
 from bindlaunch.idlist import numbered, whole_number
+from bindlaunch.notes import Message, warning
 from bindlaunch.topology.model import Device, Location, Runtime
 from bindlaunch.topology.pci import ACCELERATOR, VGA, Card
 from bindlaunch.topology.source import Source, ToolError, ToolTimeoutError
@@ -23,7 +24,7 @@ MODELS = {0xD100: "310", 0xD500: "310P", 0xD801: "910", 0xD802: "910B", 0xD803: 
 
 
 def discover(search: Search) -> Found:
-    source, notes = search.source, list[str]()
+    source, notes = search.source, list[Message]()
     cards = [
         card
         for card in search.cards
@@ -33,7 +34,7 @@ def discover(search: Search) -> Found:
     locations = {card.address: search.pci.locate(card.address) for card in cards}
     if not files and (not cards or source.is_folder("dev")):
         if cards and not any(card.driver for card in cards):
-            notes.append("no Ascend driver is loaded, so the NPUs on the bus cannot be used")
+            notes.append(warning("no Ascend driver is loaded, so the NPUs on the bus cannot be used"))
         return Found((), tuple(locations.values()), RUNTIME, tuple(notes))
     try:
         chips = _ask(source, files, notes)
@@ -42,7 +43,7 @@ def discover(search: Search) -> Found:
         left = (
             "it is unknown where each NPU sits" if files else "the NPUs are taken in the order of the PCI bus, a guess"
         )
-        notes.append(f"npu-smi {error}, so {left}")
+        notes.append(warning(f"npu-smi {error}, so {left}"))
     all_chips = _with_physical_ids(chips, files)
     chips = [chip for chip in all_chips if not files or chip.physical_id in files]
     for chip in chips:
@@ -65,7 +66,7 @@ def discover(search: Search) -> Found:
     return Found(tuple(devices), tuple(locations.values()), RUNTIME, tuple(notes))
 
 
-def _ask(source: Source, files: list[int], notes: list[str]) -> list[Chip]:
+def _ask(source: Source, files: list[int], notes: list[Message]) -> list[Chip]:
     """Return the chips in logical order. One call does where the summary shows every chip with its address."""
     try:
         summary = parse_info(source.output(["npu-smi", "info"]))
@@ -86,7 +87,7 @@ def _ask(source: Source, files: list[int], notes: list[str]) -> list[Chip]:
                 board = source.output(["npu-smi", "info", "-t", "board", "-i", str(chip.card), *choice])
                 addresses[chip.card, chip.chip] = parse_board(board)
     except ToolError as error:
-        notes.append(f"`npu-smi info -t board` {error}, so it is unknown where some NPUs sit")
+        notes.append(warning(f"`npu-smi info -t board` {error}, so it is unknown where some NPUs sit"))
     located = [chip._replace(address=addresses.get((chip.card, chip.chip))) for chip in chips]
     return sorted(located, key=lambda chip: chip.logical_id or 0)
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from bindlaunch.idlist import numbered, whole_number
-from bindlaunch.records import NamedTuple
+from bindlaunch.notes import Message, warning
 from bindlaunch.topology.model import Device, Runtime
 from bindlaunch.topology.pci import DEVICES, VGA, Card
 from bindlaunch.topology.source import Source
@@ -39,7 +40,7 @@ class Gpu(NamedTuple):
 
 
 def discover(search: Search) -> Found:
-    vendor_id, notes = VENDORS[search.vendor][1], list[str]()
+    vendor_id, notes = VENDORS[search.vendor][1], list[Message]()
     cards = [card for card in search.cards if card.device_id not in SERVER_VGA_CHIPS]
     if search.source.is_folder(NODES):
         gpus = _from_kfd(search)
@@ -48,7 +49,10 @@ def discover(search: Search) -> Found:
         gpus = [_from_bus(search.source, card) for card in cards]
         if any(gpu.opens for gpu in gpus):
             notes.append(
-                f"the KFD driver's list of {search.vendor} devices is missing; assuming the order of the PCI bus"
+                warning(
+                    f"the KFD driver's list of {search.vendor} devices is missing",
+                    remedy="assuming the order of the PCI bus",
+                )
             )
     ours = [gpu for gpu in gpus if gpu.vendor_id == vendor_id]
     wanted = {gpu.address for gpu in [gpu for gpu in ours if not gpu.integrated] or ours}
@@ -111,7 +115,7 @@ def _from_kfd(search: Search) -> list[Gpu]:
     return gpus
 
 
-def _visible(gpus: list[Gpu], env: Mapping[str, str], notes: list[str]) -> list[tuple[int, int]]:
+def _visible(gpus: list[Gpu], env: Mapping[str, str], notes: list[Message]) -> list[tuple[int, int]]:
     """Apply ROCr's filter, then HIP's. Return each device's number between the two, and its place in `gpus`."""
     left = [position for position, gpu in enumerate(gpus) if gpu.opens]
     if ROCR in env:
@@ -123,7 +127,8 @@ def _visible(gpus: list[Gpu], env: Mapping[str, str], notes: list[str]) -> list[
         return list(enumerate(left))
     kept = _hip_filter(env[variable], [gpus[position].uuid for position in left])
     for note in cut_short(variable, env[variable], len(kept), len(left)):
-        notes.append(f"{note}. It counts within {ROCR}; unset one of the two" if ROCR in env else note)
+        within = warning(f"{note.text}. It counts within {ROCR}", remedy="unset one of the two")
+        notes.append(within if ROCR in env else note)
     return [(number, left[number]) for number in kept]
 
 

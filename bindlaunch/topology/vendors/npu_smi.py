@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import re
+from typing import NamedTuple
 
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import parse_ids, whole_number
-from bindlaunch.records import NamedTuple
 from bindlaunch.topology.pci import normal_address
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import re
 import sys
+from typing import NamedTuple
 
 from bindlaunch.errors import counted
 from bindlaunch.idlist import numbered, whole_number
-from bindlaunch.records import NamedTuple
+from bindlaunch.notes import Message, warning
 from bindlaunch.topology.model import Device, Runtime
 from bindlaunch.topology.pci import GPU_3D, VGA, bus_order, normal_address
 from bindlaunch.topology.source import Source, ToolError
@@ -30,7 +31,7 @@ class Gpu(NamedTuple):
 
 
 def discover(search: Search) -> Found:
-    source, notes = search.source, list[str]()
+    source, notes = search.source, list[Message]()
     on_bus = [card.address for card in search.cards if card.pci_class in (VGA, GPU_3D)]
     addresses = sorted({*on_bus, *source.names(f"{DRIVER}/gpus")}, key=bus_order)
     gpus = [gpu for address in addresses if not (gpu := _from_procfs(source, address)).excluded]
@@ -40,12 +41,21 @@ def discover(search: Search) -> Found:
     if value is not None:
         notes += cut_short(VARIABLE, value, len(devices), len(usable))
     if sum(device.selector.startswith("MIG-") for device in devices) > 1:
-        notes.append("CUDA gives a process one MIG device at most; use --isolate-devices")
+        notes.append(warning("CUDA gives a process one MIG device at most", remedy="use --isolate-devices"))
     elif value is None and any(gpu.slices for gpu in usable):
-        notes.append(f"MIG is on, so CUDA shows one slice; list the slices in {VARIABLE}, and use --isolate-devices")
+        notes.append(
+            warning(
+                "MIG is on, so CUDA shows one slice", remedy=f"list the slices in {VARIABLE}, and use --isolate-devices"
+            )
+        )
     order = search.env.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     if order != "PCI_BUS_ID" and len({gpu.model for gpu in usable}) > 1:
-        notes.append(f"CUDA_DEVICE_ORDER={order} may number these unlike GPUs otherwise than the plan does; unset it")
+        notes.append(
+            warning(
+                f"CUDA_DEVICE_ORDER={order} may number these unlike GPUs otherwise than the plan does",
+                remedy="unset it",
+            )
+        )
     cards = tuple(search.pci.locate(gpu.address) for gpu in gpus)
     return Found(tuple(devices), cards, RUNTIME, tuple(notes), memory_as_nodes=bool(gpus))
 
@@ -59,7 +69,7 @@ def _from_procfs(source: Source, address: str) -> Gpu:
     return Gpu(address, None if "?" in uuid else uuid, fields.get("Model"), minor, excluded)
 
 
-def _usable(source: Source, gpus: list[Gpu], value: str, notes: list[str]) -> list[Gpu]:
+def _usable(source: Source, gpus: list[Gpu], value: str, notes: list[Message]) -> list[Gpu]:
     """Return the GPUs that CUDA will count. NVML, which can take seconds, is asked only what the files leave open."""
     minors = [minor for minor in numbered(source.names("dev"), "nvidia") if source.opens(f"dev/nvidia{minor}")]
     doubt = None
@@ -85,7 +95,7 @@ def _usable(source: Source, gpus: list[Gpu], value: str, notes: list[str]) -> li
         return ask_nvml(source)
     except ToolError as error:
         if doubt:
-            notes.append(f"NVML {error}, and {doubt}")
+            notes.append(warning(f"NVML {error}, and {doubt}"))
         return usable
 
 

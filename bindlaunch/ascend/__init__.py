@@ -1,0 +1,1 @@
+"""Ascend: rank tables, HCCL's settings and msrun."""

@@ -1,1 +1,0 @@
-"""Ascend rank tables: read, check, make, and find this server in them."""

@@ -1,0 +1,1 @@
+"""Look at running ranks and at nodes: observations first, then pure findings."""

@@ -1,0 +1,89 @@
+"""Watch ranks for a moment. Any process or thread may end, or be closed to us, at any point."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from bindlaunch import processes
+from bindlaunch.inspect.check.discovery import Rank
+from bindlaunch.topology.grant import Cgroups
+from bindlaunch.topology.source import LiveSource
+
+SAMPLES = 5
+BUSY_SAMPLES = 4
+
+
+class Thread(NamedTuple):
+    pid: int
+    tid: int
+    name: str
+    cpus: frozenset[int]
+    busy: bool  # running, or waiting for a CPU, nearly whenever we looked
+
+
+class Observation(NamedTuple):
+    rank: Rank
+    threads: Sequence[Thread]  # the main one first
+    parent_cpus: frozenset[int]
+    bytes_by_node: Mapping[int, int] | None  # None: we may not read them
+    throttled_periods: int
+
+
+def observe(ranks: Sequence[Rank], interval_s: float) -> list[Observation]:
+    """Return what was seen of the ranks that are still there at the end."""
+    throttled = [_throttled_periods(rank.pid) for rank in ranks]
+    runnable: Counter[int] = Counter()
+    names: dict[tuple[int, int], str] = {}
+    for sample in range(SAMPLES if ranks else 0):
+        time.sleep(interval_s / (SAMPLES - 1) if sample else 0)
+        for pid in (pid for rank in ranks for pid in rank.family):
+            for tid in processes.threads(pid):
+                head, _, tail = processes.read(pid, f"task/{tid}/stat").rpartition(") ")
+                names[pid, tid] = head.partition("(")[2]
+                runnable[tid] += tail.startswith("R")
+    seen: dict[int, list[Thread]] = {}
+    for (pid, tid), name in sorted(names.items(), key=lambda item: item[0][0] != item[0][1]):
+        if cpus := _affinity(tid):
+            seen.setdefault(pid, []).append(Thread(pid, tid, name, cpus, runnable[tid] >= BUSY_SAMPLES))
+    return [
+        Observation(
+            rank,
+            [thread for pid in rank.family for thread in seen.get(pid, ())],
+            _affinity(process.parent) if process.parent else frozenset(),
+            _memory(rank.family),
+            _throttled_periods(rank.pid) - before,
+        )
+        for rank, before in zip(ranks, throttled)
+        if rank.pid in seen and (process := processes.describe(rank.pid)) and process.state != "Z"
+    ]
+
+
+def _affinity(tid: int) -> frozenset[int]:
+    with contextlib.suppress(OSError):
+        return frozenset(os.sched_getaffinity(tid))
+    return frozenset()
+
+
+def _memory(pids: Sequence[int]) -> Counter[int] | None:
+    """Count what the processes have written. Libraries and cached files lie wherever someone first read them."""
+    found: Counter[int] | None = None
+    for pid in pids:
+        for line in processes.read(pid, "numa_maps").splitlines():
+            found = Counter() if found is None else found
+            if " anon=" in line or " huge" in line or "file=/dev/shm/" in line:
+                page = re.search(r"kernelpagesize_kB=([0-9]+)", line)
+                for node, pages in re.findall(r" N([0-9]+)=([0-9]+)", line):
+                    found[int(node)] += int(pages) * 1024 * (int(page[1]) if page else 4)
+    return found
+
+
+def _throttled_periods(pid: int) -> int:
+    source = LiveSource()
+    statistics = (source.read(f"{folder}/cpu.stat") or "" for folder in Cgroups(source, str(pid)).folders("cpu"))
+    return sum(int(count) for text in statistics for count in re.findall(r"^nr_throttled ([0-9]+)", text, re.MULTILINE))

@@ -1,0 +1,1 @@
+"""What a job writes: relayed output, logs and the run's record."""

@@ -1,0 +1,66 @@
+"""Where each stream of each rank goes: the console, files, or both."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from string import Template
+from typing import NamedTuple
+
+from bindlaunch.options.supervision import STDERR, STDOUT, Supervision
+from bindlaunch.policies.plan import Plan, RankPlan
+
+RANK_LOG = "log.txt"
+STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
+TORCHRUN_PREFIX = "[${role_name}${local_rank}]:"
+
+
+class Route(NamedTuple):
+    on_console: bool
+    label: bytes
+    paths: tuple[str, ...]
+
+
+class Routes:
+    def __init__(self, plan: Plan, supervision: Supervision, run_folder: str | None) -> None:
+        self._plan, self._supervision, self._run_folder = plan, supervision, run_folder
+        self._host = os.uname().nodename
+
+    def attempt_folder(self, attempt: int) -> str | None:
+        return self._run_folder and os.path.join(self._run_folder, f"attempt_{attempt}")
+
+    def log_folder(self, rank: RankPlan, attempt: int) -> str | None:
+        folder = self.attempt_folder(attempt)
+        return folder and os.path.join(folder, rank.helper or str(rank.local_rank))
+
+    def route(self, rank: RankPlan, stream: int, attempt: int) -> Route:
+        supervision = self._supervision
+        teed, redirected = (_selects(choice, rank, stream) for choice in (supervision.tee, supervision.redirects))
+        paths = [os.path.join(rank.folder, f"{rank.helper}.txt" if rank.helper else RANK_LOG)] if rank.folder else []
+        if folder := self.log_folder(rank, attempt):
+            if teed or redirected:
+                paths.append(os.path.join(folder, f"{STREAM_NAMES[stream]}.log"))
+            elif supervision.log_dir:
+                paths.append(os.path.join(folder, "output.log"))
+        shown = supervision.local_ranks_filter
+        on_console = teed or not (redirected or (rank.folder and not supervision.label and shown is None))
+        if shown is not None and (rank.local_rank not in shown or rank.helper):
+            on_console = False
+        return Route(on_console, os.fsencode(self._label(rank, teed)), tuple(paths))
+
+    def _label(self, rank: RankPlan, teed: bool) -> str:
+        template = self._supervision.log_line_prefix_template
+        if self._supervision.label and not template:
+            return f"[{f'{self._host}:' if self._plan.nnodes > 1 else ''}{rank.helper or rank.rank}] "
+        if not (teed or self._supervision.label):
+            return ""
+        return Template(template or TORCHRUN_PREFIX).safe_substitute(
+            role_name=rank.env.get("ROLE_NAME", "default"),
+            local_rank=rank.local_rank,
+            rank=rank.rank,
+            hostname=self._host,
+        )
+
+
+def _selects(choice: Mapping[int | None, int] | None, rank: RankPlan, stream: int) -> bool:
+    return choice is not None and bool(choice.get(rank.local_rank, choice.get(None, 0)) & stream)

@@ -1,0 +1,1 @@
+"""One process at a time: bind it, spawn it, and reach its descendants."""

@@ -1,0 +1,86 @@
+"""Turn a process into a rank: this one for `exec`, or a forked one for `run`."""
+
+from __future__ import annotations
+
+import errno
+import os
+import signal
+from collections.abc import Mapping
+from functools import cache
+from typing import NoReturn
+
+from bindlaunch import processes
+from bindlaunch.errors import LaunchError
+from bindlaunch.launch.process.binding import binding_calls
+from bindlaunch.launch.process.programs import NOT_EXECUTABLE, NOT_FOUND, find_program
+from bindlaunch.messages import encoded
+from bindlaunch.policies.binders import binder_words
+from bindlaunch.policies.plan import RankPlan
+
+
+def inherited_environment() -> dict[str, str]:
+    """Return our variables without the one that Python adds for itself under the C locale."""
+    env = dict(os.environ)
+    if env.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8") and (at_start := processes.environment(os.getpid())):
+        del env["LC_CTYPE"]
+        env.update({name: at_start[name] for name in at_start.keys() & {"LC_CTYPE"}})
+    return env
+
+
+def restore_signals() -> None:
+    """Undo what Python did at its start. A signal that was ignored before that stays ignored."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+class Image:
+    """All that a process needs to become a rank, worked out before the fork."""
+
+    def __init__(self, rank: RankPlan, binder: str, env: Mapping[str, str]) -> None:
+        self._rank, self._binding = rank, binding_calls(rank, binder)
+        words = [*binder_words(rank, binder), *rank.argv]
+        self._program = program = words[0]
+        self._argv = list(map(encoded, words))
+        self._path = _located(program)
+        self._env = {**env, "PWD": os.path.abspath(rank.folder)} if rank.folder else env
+
+    def become(self) -> NoReturn:
+        rank = self._rank
+        try:
+            for call in self._binding:
+                call()
+            if rank.folder:
+                os.chdir(rank.folder)
+        except OSError as error:
+            raise LaunchError(
+                f"cannot put {rank.name} in its place: {error.strerror}",
+                remedy="if this container forbids binding, use --cpu off --mem off",
+            ) from error
+        try:
+            self._exec()
+        except OSError as error:
+            missing = error.errno == errno.ENOENT
+            hint = "; check its #! line and its line ends" if missing and os.path.exists(self._path) else ""
+            status = NOT_FOUND if missing else NOT_EXECUTABLE
+            raise LaunchError(f"cannot run {self._program}: {error.strerror}{hint}", status) from error
+
+    def _exec(self) -> NoReturn:
+        try:
+            os.execve(self._path, self._argv, self._env)
+        except OSError as error:
+            if error.errno != errno.ENOEXEC or _is_binary(self._path):
+                raise
+        # As in a shell, a script without a #! line is the shell's.
+        os.execve("/bin/sh", [b"sh", encoded(self._path), *self._argv[1:]], self._env)
+
+
+@cache
+def _located(program: str) -> str:
+    return program if "/" in program else os.path.abspath(find_program(program) or program)
+
+
+def _is_binary(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" in file.read(80)

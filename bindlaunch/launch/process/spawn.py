@@ -1,0 +1,74 @@
+"""Fork the ranks. They are not waited for one by one: any that cannot become its program says so on a shared pipe."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Mapping, Sequence
+
+from bindlaunch.errors import REFUSED, LaunchError
+from bindlaunch.launch.loop import Loop
+from bindlaunch.launch.process import kernel
+from bindlaunch.launch.process.entry import Image, restore_signals
+from bindlaunch.messages import encoded
+
+COMPLAINT_BYTES = 1024
+
+
+class Starts:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        # Blocked, these do us no harm, and a rank has only to unblock them.
+        signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGPIPE, signal.SIGXFSZ))
+        restore_signals()
+        self._nothing = os.open(os.devnull, os.O_RDONLY)
+        self._complaints, self._complain = os.pipe()
+        os.set_blocking(self._complain, False)
+        self._open = [self._nothing, self._complaints, self._complain]
+
+    def __enter__(self) -> Starts:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._loop.forget(self._complaints)
+        for descriptor in self._open:
+            os.close(descriptor)
+
+    def spawn(
+        self, image: Image, has_stdin: bool, streams: Mapping[int, int], limits: Sequence[Callable[[], None]]
+    ) -> int:
+        """Start a rank in a process group of its own."""
+        supervisor = os.getpid()
+        if pid := os.fork():
+            with contextlib.suppress(OSError):  # both sides set the group, so that neither has to wait for the other
+                os.setpgid(pid, pid)
+            return pid
+        status = REFUSED
+        try:
+            os.setpgid(0, 0)
+            kernel.die_with_parent()
+            if os.getppid() == supervisor:
+                if not has_stdin:
+                    os.dup2(self._nothing, 0)
+                for target, descriptor in streams.items():
+                    os.dup2(descriptor, target)
+                for set_limit in limits:
+                    set_limit()
+                kernel.unblock_signals()
+                image.become()
+        except BaseException as error:
+            status = error.status if isinstance(error, LaunchError) else REFUSED
+            os.write(self._complain, encoded(f"{status} {error}\n")[:COMPLAINT_BYTES])
+        finally:
+            os._exit(status)
+
+    def confirm(self, interrupted: Callable[[], bool], limit_s: float) -> None:
+        """Wait until the pipe closes, as it does when the last rank execs. Raise the first complaint."""
+        os.close(self._open.pop())
+        heard: list[bytes] = []
+        self._loop.watch(self._complaints, lambda: heard.append(os.read(self._complaints, COMPLAINT_BYTES)))
+        self._loop.until(lambda: heard or interrupted(), limit_s)
+        if heard and heard[0]:
+            status, _, reason = heard[0].decode(errors="replace").partition("\n")[0].partition(" ")
+            raise LaunchError(reason, int(status))

@@ -1,0 +1,1 @@
+"""Watch a job from one loop, and end it."""

@@ -1,0 +1,1 @@
+"""Every option, declared once. Words, job files and keywords become typed, frozen records."""

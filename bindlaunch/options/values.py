@@ -1,0 +1,148 @@
+"""Read the values of options. Each function takes text and raises InputError; the caller adds the option's name."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Callable
+
+from bindlaunch.errors import InputError, excerpt, suggestion
+from bindlaunch.idlist import parse_ids, parse_ranges, whole_number
+from bindlaunch.options.placement import BindMap
+
+MAX_MAP_MIB = 1
+MAX_DURATION_S = 10 * 365 * 86400
+DECIMAL = r"[0-9]{0,12}\.?[0-9]{1,12}"
+UNIT_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+LIMITS = ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "rtprio", "stack")
+
+
+def one_of(*words: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in words:
+            raise InputError(f"{excerpt(text)} is not one of {', '.join(words)}", remedy=suggestion(text, list(words)))
+        return text
+
+    return parse
+
+
+def integer(lowest: int, highest: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        number = whole_number(text.strip())
+        if number is None or not lowest <= number <= highest:
+            raise InputError(f"{excerpt(text)} is not a whole number from {lowest} to {highest}")
+        return number
+
+    return parse
+
+
+def integer_or(highest: int, *words: str) -> Callable[[str], int | str]:
+    def parse(text: str) -> int | str:
+        try:
+            return text if text in words else integer(1, highest)(text)
+        except InputError as error:
+            raise InputError(f"{error}, or one of {', '.join(words)}") from None
+
+    return parse
+
+
+def nonempty(text: str) -> str:
+    if not text:
+        raise InputError("the value is empty", remedy="is a variable in your script unset?")
+    return text
+
+
+def seconds(text: str) -> float:
+    if clock := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])", text.strip()):
+        days, hours, minutes, rest = (int(part or 0) for part in clock.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + rest
+    total = -1.0
+    if re.fullmatch(rf"(?:{DECIMAL} ?(?:ms|s|min|m|h|d) ?){{1,4}}|{DECIMAL}", text.strip()):
+        total = sum(float(number) * UNIT_SECONDS[unit] for number, unit in re.findall(r"([0-9.]+) ?([a-z]*)", text))
+    if not 0 <= total <= MAX_DURATION_S:
+        raise InputError(f"{excerpt(text)} is not a time such as 30 (seconds), 90s, 5m, 1h30m or 1:30:00")
+    return total
+
+
+def time_limit(text: str) -> float | None:
+    """As with timeout(1), zero is no limit."""
+    return seconds(text) or None
+
+
+def ids(text: str) -> frozenset[int]:
+    return parse_ids(nonempty(text.strip(", ")))
+
+
+def ordered_ids(text: str) -> tuple[int, ...]:
+    numbers = [number for span in parse_ranges(nonempty(text.strip(", "))) for number in span]
+    if len(set(numbers)) < len(numbers):
+        raise InputError(f"{excerpt(text)} names a device twice", remedy="more ranks than devices share them anyway")
+    return tuple(numbers)
+
+
+def names(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(nonempty(text.strip(", ")).replace(",", " ").split()))
+
+
+def policy_or_map(arrays: str, *policies: str) -> Callable[[str], str | BindMap]:
+    """As in bind.sh, an empty value is `off` and a name that ends in .sh is a map file."""
+
+    def parse(text: str) -> str | BindMap:
+        if not text.endswith(".sh") and "/" not in text:
+            return one_of(*policies)(text or "off")
+        from bindlaunch.policies import mapfile
+        from bindlaunch.userfile import read_text
+
+        wanted = mapfile.CPU_ARRAYS if arrays == "cpu" else mapfile.MEMORY_ARRAYS
+        return mapfile.parse_map(read_text(text, "map file", MAX_MAP_MIB), text, wanted)
+
+    return parse
+
+
+def node_range(text: str) -> tuple[int, int]:
+    fewest, colon, most = text.partition(":")
+    count = integer(1, 1_000_000)
+    return count(fewest), count(most if colon else fewest)
+
+
+def endpoint(text: str) -> tuple[str, int | None] | None:
+    """Read HOST, HOST:PORT or [IPv6]:PORT."""
+    found = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\s]+))(?::([0-9]+))?", text.strip())
+    if text and not found:
+        raise InputError(f"{excerpt(text)} is not HOST or HOST:PORT")
+    return found and (found[1] or found[2], None if found[3] is None else integer(0, 65535)(found[3]))
+
+
+def streams(text: str) -> dict[int | None, int]:
+    """Read torchrun's `3`, or `0:1,1:2` for each local rank."""
+    if re.fullmatch(r"[0-3]", text):
+        return {None: int(text)}
+    if not re.fullmatch(r"[0-9]{1,4}:[0-3](,[0-9]{1,4}:[0-3])*", text):
+        raise InputError(
+            f"{excerpt(text)} is not 0 (none), 1 (output), 2 (errors), 3 (both), or a list such as 0:1,1:2"
+        )
+    return {int(pair[:-2]): int(pair[-1]) for pair in text.split(",")}
+
+
+def filters(text: str) -> tuple[str, ...]:
+    """Split at commas; two stand for a comma itself."""
+    return tuple(word.replace("\0", ",") for word in text.replace(",,", "\0").split(",") if word)
+
+
+def signals(text: str) -> tuple[int, ...]:
+    allowed = one_of("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGALRM")
+    return tuple(signal.Signals[allowed("SIG" + name.upper().removeprefix("SIG"))] for name in names(text))
+
+
+def limit(text: str) -> tuple[str, int | None]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"{excerpt(text)} is not NAME=VALUE, such as nproc=unlimited")
+    return one_of(*LIMITS)(name), None if value in ("unlimited", "-1") else integer(0, 2**62)(value)
+
+
+def local_rank_option(text: str) -> str:
+    spellings = {"dash": "--local-rank", "underscore": "--local_rank"}
+    if f"--{text.lstrip('-')}" in spellings.values():
+        return f"--{text.lstrip('-')}"
+    return spellings[one_of(*spellings)(text)]

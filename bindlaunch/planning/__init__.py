@@ -1,0 +1,1 @@
+"""From options to a Plan that can start: observe, plan, reserve."""
