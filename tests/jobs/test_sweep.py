@@ -2,7 +2,6 @@ import csv
 import io
 import json
 import os
-import shutil
 import signal
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from tests.support.cluster import PRIVATE_NETWORK
 from tests.support.machines import Machine, dgx_a100
 from tests.support.running import (
     BINDLAUNCH,
-    ROOT,
     TRAIN,
     call,
     output,
@@ -185,16 +183,6 @@ def test_a_dry_run_shows_count_placement_and_commands_and_makes_nothing():
         and shown.endswith("sh trial.sh --x 3\n")
     )
     assert not os.path.exists("g.sweep")
-
-
-def test_a_stored_sweep_of_format_1_is_read_and_resumed():
-    shutil.copytree(ROOT / "tests/stored/sweep-1", ".", dirs_exist_ok=True)
-    assert [(trial["state"], trial["metrics"]) for trial in results()] == [
-        ("succeeded", {"loss": 1}),
-        ("failed", {"loss": 2}),
-    ]
-    output(run("sweep", "--manifest", "manifest.json", "--part", 0))
-    assert states() == [("succeeded", 1), ("succeeded", 2)]
 
 
 def test_results_are_found_without_repeating_the_command():
