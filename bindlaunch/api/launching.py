@@ -15,7 +15,7 @@ from bindlaunch.errors import BindlaunchError, InputError, LaunchError
 from bindlaunch.idlist import format_ids
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.binding import feasible
-from bindlaunch.launch.process.worker import exit_status
+from bindlaunch.launch.process.status import exit_status
 from bindlaunch.messages import say
 from bindlaunch.options.launch import OPTIONS, as_given, parse
 from bindlaunch.options.supervision import Supervision
@@ -98,7 +98,7 @@ def _stop(launcher: subprocess.Popen[bytes], number: int) -> None:
 
 
 def _launcher(caller: int) -> None:
-    from bindlaunch.launch.start import supervise
+    from bindlaunch.launch.execute import supervise
 
     # These are how the caller stops us, even one that ignores them.
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from bindlaunch.cli.command import Command, require_target, without
-from bindlaunch.launch.start import become, supervise
+from bindlaunch.launch.execute import become, supervise
 from bindlaunch.messages import say
 from bindlaunch.options.launch import OPTIONS, OUTPUT, SECTIONS, Given, Option
 from bindlaunch.planning.launch import prepare

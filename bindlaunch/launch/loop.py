@@ -28,10 +28,10 @@ class Loop:
         """Call the handler after this delay, unless it is due already."""
         self._timers.setdefault(handler, time.monotonic() + delay_s)
 
-    def step(self, deadline: float | None = None) -> None:
+    def step(self, deadline: float) -> None:
         """Handle what happens next, waiting no longer than until `deadline` on the monotonic clock."""
-        times = [*self._timers.values(), *(() if deadline is None else (deadline,))]
-        timeout_s = min(max(0.0, min(times) - time.monotonic()), LONGEST_WAIT_S) if times else None
+        due = min([deadline, *self._timers.values()])
+        timeout_s = min(max(0.0, due - time.monotonic()), LONGEST_WAIT_S) if due < float("inf") else None
         for descriptor, _ in self._epoll.poll(timeout_s):
             if handler := self._handlers.get(descriptor):
                 handler()
@@ -40,10 +40,10 @@ class Loop:
                 del self._timers[handler]
                 handler()
 
-    def until(self, done: Callable[[], object], limit_s: float | None = None) -> bool:
-        deadline = None if limit_s is None else time.monotonic() + limit_s
+    def until(self, done: Callable[[], object], limit_s: float) -> bool:
+        deadline = time.monotonic() + limit_s
         while not done():
-            if deadline is not None and time.monotonic() >= deadline:
+            if time.monotonic() >= deadline:
                 return False
             self.step(deadline)
         return True

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bindlaunch.launch.supervise.evidence import oom_counter, oom_kills
+from bindlaunch.launch.supervise.oom import oom_counter, oom_kills
 from tests.support import needs
 from tests.support.machines import Machine, four_gpus
 from tests.support.running import PATIENCE_S, RANK, lines, read, refusal, run, wait_for, wait_for_files, write

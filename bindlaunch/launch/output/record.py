@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Callable
@@ -11,8 +10,9 @@ from typing import Any
 from bindlaunch import userfile
 from bindlaunch.errors import InputError
 from bindlaunch.launch.output.writer import Output
-from bindlaunch.launch.process.descendants import signal_name
+from bindlaunch.launch.process.status import signal_name
 from bindlaunch.launch.process.worker import Worker
+from bindlaunch.notes import Message
 from bindlaunch.policies.document import plan_document
 from bindlaunch.policies.plan import Plan
 
@@ -53,7 +53,7 @@ class Record:
         self._attempts[-1].update(status=status, failed_rank=failed and (failed.rank.helper or failed.rank.rank))
         self._update(output)
 
-    def finish(self, status: int, say: Callable[[str], None]) -> None:
+    def finish(self, status: int, say: Callable[[Message], None]) -> None:
         self._document.update(ended=time.time(), status=status)
         self._try_to_write(say)
 
@@ -74,13 +74,15 @@ class Record:
         ]
         self._try_to_write(output.say)
 
-    def _try_to_write(self, say: Callable[[str], None]) -> None:
+    def _try_to_write(self, say: Callable[[Message], None]) -> None:
         try:
             self._write()
         except InputError as error:
             if not self._warned:
                 self._warned = True
-                say(str(error))
+                say(error.message)
 
     def _write(self) -> None:
+        import json
+
         userfile.replace(os.path.join(self.folder, "run.json"), json.dumps(self._document, indent=1) + "\n")

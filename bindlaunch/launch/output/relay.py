@@ -13,7 +13,6 @@ from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.console import Console
 from bindlaunch.launch.output.routes import STREAM_NAMES, Routes
 from bindlaunch.launch.output.stream import LogFile, Stream
-from bindlaunch.launch.rankdir import write_environment
 from bindlaunch.options.supervision import STDERR, STDOUT, Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
 
@@ -51,6 +50,8 @@ class Relay:
             if folder := self.routes.log_folder(rank, attempt):
                 os.makedirs(folder, exist_ok=True)
             if rank.folder and not rank.helper:
+                from bindlaunch.launch.rankdir import write_environment  # it brings shutil
+
                 write_environment(rank.folder, env)
         except OSError as error:
             self._cannot_write(error.filename or rank.name, error)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING
 
 from bindlaunch.launch.loop import Loop
+from bindlaunch.launch.output.console import Console
+from bindlaunch.launch.output.relay import Relay
 from bindlaunch.messages import message
+from bindlaunch.notes import Message
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
-
-if TYPE_CHECKING:
-    from bindlaunch.launch.output.console import Console
-    from bindlaunch.launch.output.relay import Relay
 
 SHORTEST_FLUSH_S = 2.0
 HURRIED_FLUSH_S = 1.0
@@ -30,12 +28,10 @@ class Output:
         self.restore_limits: Callable[[], None] | None = None
         self.is_relayed = supervision.relays or any(rank.folder for rank in plan.ranks)
         if self.is_relayed:
-            from bindlaunch.launch.output.relay import Relay
-
             self._relay = Relay(loop, self._opened_console(), plan, supervision, run_folder)
             self.restore_limits = self._relay.restore_limits
 
-    def say(self, text: str) -> None:
+    def say(self, text: Message | str) -> None:
         self._opened_console().stderr.put(self, message(text))
 
     def rank_folder(self, rank: RankPlan, attempt: int) -> str | None:
@@ -90,7 +86,5 @@ class Output:
 
     def _opened_console(self) -> Console:
         if self._console is None:
-            from bindlaunch.launch.output.console import Console
-
             self._console = Console(self._loop, self.say)
         return self._console

@@ -1,9 +1,10 @@
-"""What became of the ranks."""
+"""The process of a rank, and what became of it."""
 
 from __future__ import annotations
 
 import time
 
+from bindlaunch.launch.process.status import exit_status
 from bindlaunch.policies.plan import RankPlan
 
 
@@ -21,7 +22,3 @@ class Worker:
     @property
     def status(self) -> int | None:
         return None if self.returncode is None else exit_status(self.returncode)
-
-
-def exit_status(returncode: int) -> int:
-    return 128 - returncode if returncode < 0 else returncode

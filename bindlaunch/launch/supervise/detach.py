@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from bindlaunch.errors import REFUSED, BindlaunchError
 from bindlaunch.launch.output.routes import RANK_LOG
-from bindlaunch.launch.process.worker import exit_status
+from bindlaunch.launch.process.status import exit_status
 from bindlaunch.launch.supervise.launcher import redirect
 from bindlaunch.messages import say
 from bindlaunch.policies.plan import Plan
@@ -37,7 +37,7 @@ def detach(run: Callable[[Callable[[], None]], int], plan: Plan, run_folder: str
             status = run(on_start)
             say(f"the job ended with status {status}")
         except BindlaunchError as error:
-            say(str(error))
+            say(error.message)
         finally:
             os._exit(status)
     os.close(notify)

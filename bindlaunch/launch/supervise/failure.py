@@ -7,16 +7,16 @@ import signal
 
 from bindlaunch.errors import counted
 from bindlaunch.launch.output.writer import Output
-from bindlaunch.launch.process.descendants import signal_name
+from bindlaunch.launch.process.status import signal_name
 from bindlaunch.launch.process.worker import Worker
-from bindlaunch.launch.supervise.evidence import Evidence
+from bindlaunch.notes import Message, warning
 
 LAST_LINES = 5
 LINE_WIDTH = 300
 MAX_ERROR_FILE_BYTES = 1 << 20
 
 
-def failure_report(failed: Worker, workers: list[Worker], output: Output, evidence: Evidence) -> str:
+def failure_report(failed: Worker, workers: list[Worker], output: Output, out_of_memory: bool) -> Message:
     rank, returncode = failed.rank, failed.returncode or 0
     place = [f"host {os.uname().nodename}", f"pid {failed.pid}"]
     place += [
@@ -28,7 +28,7 @@ def failure_report(failed: Worker, workers: list[Worker], output: Output, eviden
     lines = [
         f"{rank.name} {ending} ({', '.join(place)})" + (f"; stopped {counted(stopped, 'other')}" if stopped else "")
     ]
-    if evidence.ran_out_of_memory():
+    if out_of_memory:
         strict = "; --mem node confines a rank to its own nodes" if rank.memory.policy == "node" else ""
         lines.append(f"out of memory: the kernel killed a process of this cgroup during the run{strict}")
     elif returncode == -signal.SIGKILL:
@@ -42,7 +42,7 @@ def failure_report(failed: Worker, workers: list[Worker], output: Output, eviden
         for line in output.last_words(rank).decode(errors="replace").replace("\r\n", "\n").split("\n")
     ]
     lines += [f"| {line[:LINE_WIDTH]}" for line in [line for line in tail if line.strip()][-LAST_LINES:]]
-    return "\n  ".join(lines)
+    return warning("\n  ".join(lines))
 
 
 def _recorded_exception(path: str) -> str | None:

@@ -12,23 +12,22 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from bindlaunch import processes
 from bindlaunch.errors import REFUSED, LaunchError
+from bindlaunch.launch.output.record import Record
 from bindlaunch.launch.process import kernel
-from bindlaunch.launch.process.descendants import KILL_ROUND_S, KILL_WAIT_S, signal_each, signal_name, stuck_report
 from bindlaunch.launch.process.limits import raise_limits
-from bindlaunch.launch.process.worker import exit_status
-from bindlaunch.launch.supervise.evidence import Evidence
-from bindlaunch.launch.supervise.signals import RELAYED, STOPPING, heeded
+from bindlaunch.launch.process.signalling import KILL_ROUND_S, KILL_WAIT_S, signal_each, stuck_report
+from bindlaunch.launch.process.status import exit_status, signal_name
+from bindlaunch.launch.supervise.oom import OomWatch
+from bindlaunch.launch.supervise.signals import heeded
+from bindlaunch.launch.supervise.state import RELAYED, STOPPING
 from bindlaunch.launch.supervise.supervisor import Supervisor
 from bindlaunch.messages import say
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Plan
-
-if TYPE_CHECKING:
-    from bindlaunch.launch.output.record import Record
 
 SUPERVISOR_SLACK_S = 3 * KILL_WAIT_S  # after the grace period, before a supervisor counts as stuck itself
 
@@ -43,7 +42,7 @@ class Launcher:
         self._signals = {*self._stopping, *heeded(*RELAYED, signal.SIGTSTP), signal.SIGCHLD}
         self._pipes: dict[int, int] = {}  # to each supervisor, by its pid
         self._give_up_at: float | None = None
-        self._evidence = Evidence()
+        self._oom = OomWatch()
         self.stop_signal: int | None = None
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
@@ -76,7 +75,7 @@ class Launcher:
         if pid == 0:
             for descriptor in (tell, *self._pipes.values()):
                 os.close(descriptor)
-            _supervise(lambda: Supervisor(plan, supervision, listen, self._evidence, record, on_start), output, on_end)
+            _supervise(lambda: Supervisor(plan, supervision, listen, self._oom, record, on_start), output, on_end)
         os.close(listen)
         os.set_blocking(tell, False)
         self._pipes[pid] = tell

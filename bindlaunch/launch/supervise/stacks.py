@@ -6,7 +6,6 @@ import contextlib
 import os
 import resource
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -14,8 +13,8 @@ from collections.abc import Callable
 from bindlaunch import processes
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.writer import Output
-from bindlaunch.launch.process.descendants import signal_each
 from bindlaunch.launch.process.programs import find_program
+from bindlaunch.launch.process.signalling import signal_each
 from bindlaunch.launch.process.worker import Worker
 from bindlaunch.processes import Process
 
@@ -64,6 +63,8 @@ def _has_faulthandler(process: Process) -> bool:
 
 
 def _spied(spy: str, pid: int) -> str | None:
+    import subprocess
+
     try:
         done = subprocess.run(
             [spy, "dump", "--nonblocking", "--pid", str(pid)],

@@ -8,8 +8,11 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from bindlaunch.idlist import whole_number
-from bindlaunch.launch.process.entry import Image, inherited_environment, restore_signals
+from bindlaunch.launch.output.record import Record
+from bindlaunch.launch.process.command import RankCommand, inherited_environment, restore_signals
 from bindlaunch.launch.process.limits import lowering_calls, raise_limits
+from bindlaunch.launch.supervise.detach import detach
+from bindlaunch.launch.supervise.launcher import Launcher
 from bindlaunch.messages import say
 from bindlaunch.options.supervision import FAILURE_FILE, Supervision
 from bindlaunch.policies.plan import Plan
@@ -22,13 +25,11 @@ def become(plan: Plan, supervision: Supervision) -> NoReturn:
     for lower in lowering_calls(supervision.ulimit):
         lower()
     restore_signals()
-    Image(rank, plan.binder, {**inherited_environment(), **rank.env}).become()
+    RankCommand(rank, plan.binder, {**inherited_environment(), **rank.env}).become()
 
 
 def supervise(plan: Plan, supervision: Supervision) -> int:
     """Run the job and return its exit status. The process should exit with it."""
-    from bindlaunch.launch.supervise.launcher import Launcher
-
     # A rank has no controlling terminal, so nothing would stop it from taking the shell's keys.
     if _is_in_the_background():
         with open(os.devnull, "rb", buffering=0) as nothing:
@@ -39,8 +40,6 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
         prepare_folders([rank.folder for rank in plan.ranks if rank.folder], supervision.stage)
     record = None
     if supervision.keeps_logs:
-        from bindlaunch.launch.output.record import Record
-
         record = Record(plan, supervision.log_dir)
         if not supervision.log_dir:
             say(f"logs are in {record.folder}; choose their place with --log-dir")
@@ -50,8 +49,6 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
         return launcher.finish(launcher.start(plan, supervision, record=record, on_start=on_start))
 
     if supervision.detach:
-        from bindlaunch.launch.supervise.detach import detach
-
         return detach(run, plan, record.folder if record else None)
     failure_file = os.environ.pop(FAILURE_FILE, None)  # launches within the ranks are not this job
     return _first_failure(run(), failure_file)

@@ -35,7 +35,7 @@ def restore_signals() -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
-class Image:
+class RankCommand:
     """All that a process needs to become a rank, worked out before the fork."""
 
     def __init__(self, rank: RankPlan, binder: str, env: Mapping[str, str]) -> None:
@@ -51,12 +51,18 @@ class Image:
         try:
             for call in self._binding:
                 call()
-            if rank.folder:
-                os.chdir(rank.folder)
         except OSError as error:
             raise LaunchError(
                 f"cannot put {rank.name} in its place: {error.strerror}",
                 remedy="if this container forbids binding, use --cpu off --mem off",
+            ) from error
+        try:
+            if rank.folder:
+                os.chdir(rank.folder)
+        except OSError as error:
+            raise LaunchError(
+                f"cannot enter {rank.folder}, the folder of {rank.name}: {error.strerror}",
+                remedy="leave it in place while the job runs; a new launch creates it again",
             ) from error
         try:
             self._exec()

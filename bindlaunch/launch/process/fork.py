@@ -10,13 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from bindlaunch.errors import REFUSED, LaunchError
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.process import kernel
-from bindlaunch.launch.process.entry import Image, restore_signals
+from bindlaunch.launch.process.command import RankCommand, restore_signals
 from bindlaunch.messages import encoded
 
 COMPLAINT_BYTES = 1024
 
 
-class Starts:
+class Forker:
+    """Starts one attempt's ranks. The supervisor asks only for `spawn` and `confirm`, and for pids that it can reap."""
+
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         # Blocked, these do us no harm, and a rank has only to unblock them.
@@ -27,7 +29,7 @@ class Starts:
         os.set_blocking(self._complain, False)
         self._open = [self._nothing, self._complaints, self._complain]
 
-    def __enter__(self) -> Starts:
+    def __enter__(self) -> Forker:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -36,7 +38,7 @@ class Starts:
             os.close(descriptor)
 
     def spawn(
-        self, image: Image, has_stdin: bool, streams: Mapping[int, int], limits: Sequence[Callable[[], None]]
+        self, command: RankCommand, has_stdin: bool, streams: Mapping[int, int], limits: Sequence[Callable[[], None]]
     ) -> int:
         """Start a rank in a process group of its own."""
         supervisor = os.getpid()
@@ -56,10 +58,11 @@ class Starts:
                 for set_limit in limits:
                     set_limit()
                 kernel.unblock_signals()
-                image.become()
+                command.become()
         except BaseException as error:
-            status = error.status if isinstance(error, LaunchError) else REFUSED
-            os.write(self._complain, encoded(f"{status} {error}\n")[:COMPLAINT_BYTES])
+            refusal = error if isinstance(error, LaunchError) else LaunchError(str(error))
+            status, (_, text, remedy) = refusal.status, refusal.message
+            os.write(self._complain, encoded(f"{status}\0{text}\0{remedy}")[: COMPLAINT_BYTES - 2] + b"\0\0")
         finally:
             os._exit(status)
 
@@ -70,5 +73,5 @@ class Starts:
         self._loop.watch(self._complaints, lambda: heard.append(os.read(self._complaints, COMPLAINT_BYTES)))
         self._loop.until(lambda: heard or interrupted(), limit_s)
         if heard and heard[0]:
-            status, _, reason = heard[0].decode(errors="replace").partition("\n")[0].partition(" ")
-            raise LaunchError(reason, int(status))
+            status, text, remedy, *_ = heard[0].decode(errors="replace").split("\0")
+            raise LaunchError(text, int(status), remedy=remedy)

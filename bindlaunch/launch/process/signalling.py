@@ -9,17 +9,11 @@ from collections.abc import Iterable
 
 from bindlaunch import processes
 from bindlaunch.errors import abridged
+from bindlaunch.notes import Message, warning
 from bindlaunch.processes import Process
 
 KILL_WAIT_S = 5.0  # a process that outlasts SIGKILL this long is stuck in the kernel
 KILL_ROUND_S = 0.05
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def signal_groups(leaders: Iterable[int], number: int) -> None:
@@ -54,10 +48,12 @@ def _signal(target: Process, number: int) -> None:
             os.close(handle)
 
 
-def stuck_report(stuck: list[Process]) -> str:
+def stuck_report(stuck: list[Process]) -> Message:
     def line(process: Process) -> str:
         place = processes.read(process.pid, "wchan").strip("0")
         return f"pid {process.pid} ({process.name}, state {process.state}{f' in {place}' if place else ''})"
 
     names = abridged(list(map(line, stuck))) or "a process"
-    return f"SIGKILL did not end {names}, which may still hold a device; look for a hung driver or file system"
+    return warning(
+        f"SIGKILL did not end {names}, which may still hold a device", remedy="look for a hung driver or file system"
+    )

@@ -1,4 +1,4 @@
-"""The supervisor's children, ranks and adopted orphans alike: reap them, signal them, and see that none is left."""
+"""All below the supervisor, ranks and adopted orphans alike: reap them, signal them, and see that none is left."""
 
 from __future__ import annotations
 
@@ -10,20 +10,21 @@ from collections.abc import Callable
 
 from bindlaunch import processes
 from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.process.descendants import KILL_ROUND_S, KILL_WAIT_S, signal_each, signal_groups, stuck_report
+from bindlaunch.launch.process.signalling import KILL_ROUND_S, KILL_WAIT_S, signal_each, signal_groups, stuck_report
 from bindlaunch.launch.process.worker import Worker
+from bindlaunch.notes import Message
 from bindlaunch.processes import Process
 
 
-class Children:
-    def __init__(self, loop: Loop, on_exit: Callable[[Worker], None]) -> None:
-        self._loop, self._on_exit = loop, on_exit
+class ProcessTree:
+    def __init__(self, loop: Loop, on_exit: Callable[[Worker], None], on_all_gone: Callable[[], None]) -> None:
+        self._loop, self._on_exit, self._on_all_gone = loop, on_exit, on_all_gone
         self.running: dict[int, Worker] = {}
-        self.are_gone = True
+        self._is_empty = True
 
     def add(self, worker: Worker) -> None:
         self.running[worker.pid] = worker
-        self.are_gone = False
+        self._is_empty = False
 
     def everyone(self) -> list[Process]:
         return processes.descendants(os.getpid())
@@ -37,7 +38,8 @@ class Children:
             while self._collect(-1):
                 pass
         except ChildProcessError:
-            self.are_gone = True
+            self._is_empty = True
+            self._on_all_gone()
 
     def _collect(self, which: int) -> bool:
         pid, wait_status, usage = os.wait4(which, os.WNOHANG)
@@ -46,10 +48,6 @@ class Children:
             worker.ended, worker.peak_memory_bytes = time.time(), usage.ru_maxrss * 1024
             self._on_exit(worker)
         return bool(pid)
-
-    def mark_stopped(self) -> None:
-        for worker in self.running.values():
-            worker.was_stopped = True
 
     def signal_ranks(self, number: int) -> None:
         """Signal the ranks alone: their data loaders have no handler and would die."""
@@ -60,20 +58,20 @@ class Children:
 
     def signal_all(self, number: int, spared: frozenset[int] = frozenset()) -> frozenset[int]:
         """Signal, once each, the ranks' process groups and whatever has left them. Return the pids reached."""
-        family = [process for process in self.everyone() if process.pid not in spared]
+        targets = [process for process in self.everyone() if process.pid not in spared]
         signal_groups(self.running, number)
-        signal_each([process for process in family if process.group not in self.running], number)
+        signal_each([process for process in targets if process.group not in self.running], number)
         if number == signal.SIGTERM:  # a stopped process would never see it
-            signal_each([process for process in family if process.state == "T"], signal.SIGCONT)
-        return frozenset(process.pid for process in family)
+            signal_each([process for process in targets if process.state == "T"], signal.SIGCONT)
+        return frozenset(process.pid for process in targets)
 
-    def kill(self) -> str | None:
+    def kill(self) -> Message | None:
         """Return a report if something survives even that."""
         deadline = time.monotonic() + KILL_WAIT_S
         self.reap()
-        while not self.are_gone:
+        while not self._is_empty:
             if time.monotonic() > deadline:
                 return stuck_report(self.everyone())
             self.signal_all(signal.SIGKILL)
-            self._loop.until(lambda: self.are_gone, KILL_ROUND_S)
+            self._loop.until(lambda: self._is_empty, KILL_ROUND_S)
         return None

@@ -1,0 +1,65 @@
+"""What the supervisor can be told to do. Deadlines are on the clock of the events, and infinite where there is none."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Union
+
+from bindlaunch.notes import Message
+
+
+class StartRanks(NamedTuple):
+    attempt: int
+    deadline: float
+
+
+class Wait(NamedTuple):
+    """Wait for the next event."""
+
+    deadline: float
+
+
+class SignalRanks(NamedTuple):
+    """Signal the ranks, and not their children."""
+
+    number: int
+
+
+class Suspend(NamedTuple):
+    """Stop every process, or let all go on."""
+
+    is_suspended: bool
+
+
+class ShowStacks(NamedTuple):
+    """Print where the running ranks stand."""
+
+
+class AskToEnd(NamedTuple):
+    """Signal every process that has not been asked yet."""
+
+    number: int
+
+
+class KillAll(NamedTuple):
+    """Send SIGKILL until all are gone, or one is stuck."""
+
+
+class Say(NamedTuple):
+    message: Message
+
+
+class NameLeftovers(NamedTuple):
+    """Say which processes are still there, if any is."""
+
+    heading: str
+
+
+class EndAttempt(NamedTuple):
+    """Close the logs, report the rank that failed, and keep the record."""
+
+    status: int
+    failed: str | None
+    stopped: frozenset[str]
+
+
+Action = Union[StartRanks, Wait, SignalRanks, Suspend, ShowStacks, AskToEnd, KillAll, Say, NameLeftovers, EndAttempt]

@@ -1,0 +1,51 @@
+"""What can happen to a job. A rank goes by its name, so an event says nothing of where or how it was started."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Union
+
+from bindlaunch.notes import Message
+
+
+class Started(NamedTuple):
+    rank: str
+
+
+class Refused(NamedTuple):
+    """A rank could not be started."""
+
+    status: int
+    reason: Message
+
+
+class Exited(NamedTuple):
+    rank: str
+    status: int
+
+
+class AllGone(NamedTuple):
+    """No process of the job is left, rank or descendant."""
+
+
+class Stuck(NamedTuple):
+    """Something has survived SIGKILL."""
+
+    report: Message
+
+
+class Signalled(NamedTuple):
+    number: int
+    ranks_have_it: bool = False  # Slurm has sent it to them too
+
+
+class LauncherGone(NamedTuple):
+    """The launcher was killed, so nobody waits for the job."""
+
+
+class Tick(NamedTuple):
+    """Time has passed. One follows every action."""
+
+    silent_s: float = 0.0  # for how long no rank has written
+
+
+Event = Union[Started, Refused, Exited, AllGone, Stuck, Signalled, LauncherGone, Tick]
