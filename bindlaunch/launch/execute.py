@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from bindlaunch.idlist import whole_number
+from bindlaunch.launch.obstacles import absolute, system_limits
 from bindlaunch.launch.output.record import Record
 from bindlaunch.launch.process.command import RankCommand, inherited_environment, restore_signals
 from bindlaunch.launch.process.limits import lowering_calls, raise_limits
@@ -28,12 +29,15 @@ def become(plan: Plan, supervision: Supervision) -> NoReturn:
     RankCommand(rank, plan.binder, {**inherited_environment(), **rank.env}).become()
 
 
+@system_limits("cannot start the job")
 def supervise(plan: Plan, supervision: Supervision) -> int:
     """Run the job and return its exit status. The process should exit with it."""
     # A rank has no controlling terminal, so nothing would stop it from taking the shell's keys.
     if _is_in_the_background():
         with open(os.devnull, "rb", buffering=0) as nothing:
             os.dup2(nothing.fileno(), 0)
+    if plan.ranks[0].folder or supervision.keeps_logs or supervision.detach:
+        absolute(os.curdir)  # refuse a deleted working folder before anything is written
     if plan.ranks[0].folder:
         from bindlaunch.launch.rankdir import prepare_folders
 

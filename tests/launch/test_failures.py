@@ -10,7 +10,19 @@ import pytest
 from bindlaunch.launch.supervise.oom import oom_counter, oom_kills
 from tests.support import needs
 from tests.support.machines import Machine, four_gpus
-from tests.support.running import PATIENCE_S, RANK, lines, read, refusal, run, wait_for, wait_for_files, write
+from tests.support.running import (
+    BINDLAUNCH,
+    PATIENCE_S,
+    RANK,
+    call,
+    lines,
+    read,
+    refusal,
+    run,
+    wait_for,
+    wait_for_files,
+    write,
+)
 
 TWO = ("--nproc-per-node", 2)
 HANGING = """
@@ -161,3 +173,45 @@ def test_a_hang_below_a_python_wrapper_shows_the_inner_stack(jobs):
     write("train.py", HANGING)
     write("wrapper.py", "import subprocess, sys\nsubprocess.run([sys.executable, 'train.py'])")
     assert jobs.run("--hang-timeout", 2, "wrapper.py") == 124 and "stuck_in_all_reduce" in read("err")
+
+
+def test_a_time_limit_that_ends_the_restarts_is_named():
+    done = run("--max-restarts", 9, "--timeout", 1, "false")
+    assert (done.returncode, done.stderr.count("the job reached its --timeout of 1 s")) == (124, 1)
+
+
+@pytest.mark.parametrize("options", [(), ("--log-dir", "logs")])
+def test_too_few_open_files_are_named_at_whichever_step_they_run_out(options):
+    statuses = set()
+    for limit in range(5, 15):
+        done = call("sh", "-c", f'ulimit -n {limit} && exec "$@"', "-", *BINDLAUNCH, *options, "true")
+        assert "Traceback" not in done.stderr and (done.returncode == 0 or "Too many open files" in done.stderr), limit
+        statuses.add(done.returncode)
+    assert statuses == {0, 125}
+
+
+def test_a_deleted_working_folder_is_named_where_it_is_needed_and_no_obstacle_elsewhere(tmp_path):
+    script = f"""
+        import os, subprocess, bindlaunch
+        os.mkdir("gone"); os.chdir("gone")
+        plain, with_folders = bindlaunch.make_plan(["true"]), bindlaunch.make_plan(["true"], rank_dir="R{{rank}}")
+        os.rmdir("../gone")
+        print(bindlaunch.run(plain), subprocess.call({[*BINDLAUNCH, "true"]}), bindlaunch.run(with_folders))
+        print(bindlaunch.run(plain, log_dir="logs"), bindlaunch.run(plain, log_dir={str(tmp_path / "logs")!r}))
+    """
+    done = call(sys.executable, write("deleted.py", script))
+    assert done.stdout == "0 0 125\n125 125\n"
+    assert done.stderr == "bindlaunch: the working folder has been deleted; change to one that exists\n" * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (("--rank-dir", "R{rank}"), "R0 has been deleted"),
+        (("--log-dir", "logs"), "the working folder has been deleted"),
+    ],
+)
+def test_a_folder_that_is_deleted_before_a_restart_is_named(options, cause):
+    os.mkdir("work")
+    done = run(*options, "--max-restarts", 3, "sh", "-c", 'rm -r "$(pwd -P)"; exit 1', cwd="work")
+    assert done.returncode == 125 and cause in done.stderr and "--cpu off" not in done.stderr

@@ -9,6 +9,7 @@ from typing import Any
 
 from bindlaunch import userfile
 from bindlaunch.errors import InputError
+from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process.status import signal_name
 from bindlaunch.launch.process.worker import Worker
@@ -21,7 +22,7 @@ FORMAT = 1
 
 class Record:
     def __init__(self, plan: Plan, log_dir: str | None) -> None:
-        host = os.uname().nodename
+        host, self._cwd = os.uname().nodename, absolute(os.curdir)
         if log_dir:
             self.folder = userfile.new_folder(os.path.join(log_dir, f"{time.strftime('%Y%m%d-%H%M%S')}-{host}"))
         else:
@@ -35,7 +36,7 @@ class Record:
         self._document: dict[str, Any] = {
             "format": FORMAT,
             "host": host,
-            "folder": os.getcwd(),
+            "folder": self._cwd,
             "started": time.time(),
             "ended": None,
             "status": None,
@@ -68,11 +69,15 @@ class Record:
                 "signal": signal_name(-worker.returncode) if worker.returncode and worker.returncode < 0 else None,
                 "stopped": worker.was_stopped,
                 "peak_memory_bytes": worker.peak_memory_bytes,
-                "logs": [os.path.relpath(path, self.folder) for path in output.log_paths(worker.rank)],
+                "logs": [self._relative(path) for path in output.log_paths(worker.rank)],
             }
             for worker in self._workers
         ]
         self._try_to_write(output.say)
+
+    def _relative(self, path: str) -> str:
+        """The working folder may have been deleted by now, so the system is not asked for it."""
+        return os.path.relpath(os.path.join(self._cwd, path), os.path.join(self._cwd, self.folder))
 
     def _try_to_write(self, say: Callable[[Message], None]) -> None:
         try:

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from bindlaunch import processes
 from bindlaunch.errors import LaunchError
+from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.process.binding import binding_calls
 from bindlaunch.launch.process.programs import NOT_EXECUTABLE, NOT_FOUND, find_program
 from bindlaunch.messages import encoded
@@ -44,7 +45,12 @@ class RankCommand:
         self._program = program = words[0]
         self._argv = list(map(encoded, words))
         self._path = _located(program)
-        self._env = {**env, "PWD": os.path.abspath(rank.folder)} if rank.folder else env
+        self._env = {**env, "PWD": absolute(rank.folder)} if rank.folder else env
+        if rank.folder and not os.path.isdir(rank.folder):
+            raise LaunchError(
+                f"cannot start {rank.name}: its folder {rank.folder} has been deleted",
+                remedy="leave it in place while the job runs",
+            )
 
     def become(self) -> NoReturn:
         rank = self._rank
@@ -60,10 +66,7 @@ class RankCommand:
             if rank.folder:
                 os.chdir(rank.folder)
         except OSError as error:
-            raise LaunchError(
-                f"cannot enter {rank.folder}, the folder of {rank.name}: {error.strerror}",
-                remedy="leave it in place while the job runs; a new launch creates it again",
-            ) from error
+            raise LaunchError(f"cannot enter {rank.folder}, the folder of {rank.name}: {error.strerror}") from error
         try:
             self._exec()
         except OSError as error:
@@ -84,7 +87,7 @@ class RankCommand:
 
 @cache
 def _located(program: str) -> str:
-    return program if "/" in program else os.path.abspath(find_program(program) or program)
+    return program if "/" in program else absolute(find_program(program) or program)
 
 
 def _is_binary(path: str) -> bool:

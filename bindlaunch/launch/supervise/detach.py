@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 
 from bindlaunch.errors import REFUSED, BindlaunchError
+from bindlaunch.launch.obstacles import system_limits
 from bindlaunch.launch.output.routes import RANK_LOG
 from bindlaunch.launch.process.status import exit_status
 from bindlaunch.launch.supervise.launcher import redirect
@@ -33,8 +34,9 @@ def detach(run: Callable[[Callable[[], None]], int], plan: Plan, run_folder: str
         status = REFUSED
         try:
             os.setsid()
-            redirect(log)
-            status = run(on_start)
+            with system_limits("cannot detach"):
+                redirect(log)
+                status = run(on_start)
             say(f"the job ended with status {status}")
         except BindlaunchError as error:
             say(error.message)

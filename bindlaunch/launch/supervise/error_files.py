@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
+from bindlaunch.launch.obstacles import absolute
 from bindlaunch.policies.plan import RankPlan
 
 
@@ -15,7 +16,7 @@ class ErrorFiles:
     def path(self, rank: RankPlan, attempt: int, log_folder: str | None) -> str:
         """Return where the rank may write. Empty makes it print its exception instead."""
         if log_folder:
-            return os.path.abspath(os.path.join(log_folder, "error.json"))
+            return absolute(os.path.join(log_folder, "error.json"))
         if self._scratch is None:
             name = f"{os.environ.get('TMPDIR') or '/tmp'}/bindlaunch-{os.urandom(8).hex()}"
             try:

@@ -16,6 +16,7 @@ from typing import NoReturn
 
 from bindlaunch import processes
 from bindlaunch.errors import REFUSED, LaunchError
+from bindlaunch.launch.obstacles import system_limits
 from bindlaunch.launch.output.record import Record
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.limits import raise_limits
@@ -67,11 +68,9 @@ class Launcher:
         The supervisor makes the two calls, so they happen even if we are killed: one when the ranks are up, and one
         with the status and whether the job was stopped from outside.
         """
-        try:
+        with system_limits("cannot start a process"):
             listen, tell = os.pipe()
             pid = os.fork()
-        except OSError as error:
-            raise LaunchError(f"cannot start a process: {error.strerror}", remedy="see `ulimit -a`") from error
         if pid == 0:
             for descriptor in (tell, *self._pipes.values()):
                 os.close(descriptor)
@@ -156,12 +155,15 @@ def _supervise(
     status = REFUSED
     try:
         os.setsid()
-        if output is not None:
-            redirect(output)
-        supervisor = create()
-        status = supervisor.run()
+        with system_limits("cannot supervise the job"):
+            if output is not None:
+                redirect(output)
+            supervisor = create()
+            status = supervisor.run()
         if on_end:
             on_end(status, supervisor.was_interrupted(status))
+    except LaunchError as error:
+        say(error.message)
     except BaseException:
         import traceback
 

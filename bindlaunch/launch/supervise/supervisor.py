@@ -13,6 +13,7 @@ from collections.abc import Callable
 
 from bindlaunch.errors import LaunchError, abridged
 from bindlaunch.launch.loop import Loop
+from bindlaunch.launch.obstacles import system_limits
 from bindlaunch.launch.output.record import Record
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process import kernel
@@ -124,7 +125,7 @@ class Supervisor:
         self._workers, self._asked_to_end = [], frozenset()
         self._oom.reset()
         try:
-            with Forker(self._loop) as forker:
+            with system_limits("cannot start the ranks"), Forker(self._loop) as forker:
                 for rank in (*self._plan.helpers, *self._plan.ranks):
                     self._start(rank, action.attempt, forker)
                     self._loop.step(deadline=0)
