@@ -2,32 +2,41 @@
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import os
 from collections.abc import Iterator
+from functools import cache
 
 from bindlaunch.errors import InputError
+from bindlaunch.messages import say
+from bindlaunch.notes import warning
 
 MIB = 1 << 20
 SMALL_FILE_BYTES = 1 << 14
+# Of several readings, the lowest wins. The library's own favourite for UTF-8 with an emoji can be Windows-1252.
+ENCODINGS = {"utf_16": 0, "utf_8": 1, "cp1252": 2, "utf_16_le": 3, "utf_16_be": 3}
+MOST_CHAOS = 1.5  # above any text, however odd, and below UTF-16 that is read byte by byte
+_say_once = cache(say)
 
 
-def decode(data: bytes) -> str:
-    """Return text with Unix line ends from UTF-8, UTF-16 or a Windows code page, with or without a byte-order mark."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", "replace")
-    elif b"\0" in data[:2]:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", "replace")
-    else:
-        try:
-            text = data.decode("utf-8")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", "replace")
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+def decode(data: bytes, path: str) -> str:
+    """Return the text, with Unix line ends."""
+    from charset_normalizer import from_bytes
+
+    readings = from_bytes(data, cp_isolation=list(ENCODINGS), threshold=MOST_CHAOS, preemptive_behaviour=False)
+    if not readings:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252", remedy="save it as UTF-8")
+    reading = min(readings, key=lambda each: ENCODINGS[each.encoding])
+    if reading.encoding == "cp1252":
+        _say_once(warning(f"{path} is not Unicode, and is read as Windows-1252", remedy="save it as UTF-8"))
+    return str(reading).lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: str, what: str, limit_mib: int) -> str:
+    return decode(read_bytes(path, what, limit_mib), path)
+
+
+def read_bytes(path: str, what: str, limit_mib: int) -> bytes:
     with os_errors(f"cannot read the {what} {path}"), open(path, "rb") as file:
         data = file.read(SMALL_FILE_BYTES)  # a read allocates all that it asks for
         data += file.read(limit_mib * MIB) if len(data) == SMALL_FILE_BYTES else b""
@@ -35,7 +44,7 @@ def read_text(path: str, what: str, limit_mib: int) -> str:
         raise InputError(
             f"{path} is larger than {limit_mib} MiB, the limit for a {what}", remedy="is it the right file?"
         )
-    return decode(data)
+    return data
 
 
 def replace(path: str, content: str | bytes) -> None:

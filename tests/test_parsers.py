@@ -144,8 +144,9 @@ def test_the_shortcut_past_click_reads_a_line_as_click_does(words):
 
 
 @given(st.binary(max_size=20))
-def test_any_bytes_decode(data):
-    assert "\r" not in decode(data)
+def test_any_bytes_are_text_or_are_refused(data):
+    with contextlib.suppress(BindlaunchError):
+        assert "\r" not in decode(data, "file")
 
 
 @pytest.mark.parametrize("options", [OPTIONS, SWEEP_OPTIONS, SLURM_OPTIONS])

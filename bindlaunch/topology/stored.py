@@ -11,11 +11,12 @@ from typing import IO, Any
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.topology.source import MAX_FILE_BYTES, FolderSource, MemorySource, Source
-from bindlaunch.userfile import MIB, decode, os_errors, read_text
+from bindlaunch.userfile import MIB, os_errors, read_text
 
 FORMAT = 1
 MANIFEST = "bindlaunch.json"
 MAX_XML_MIB = 64
+BEFORE_XML = b" \t\r\n\0\xef\xbb\xbf\xfe\xff"  # blanks and byte-order marks, in any of our encodings
 MAX_UNPACKED_MIB = 256
 MAX_MEMBERS = 200_000
 MAX_PATH_LENGTH = 1024
@@ -28,7 +29,7 @@ def open_stored(path: str) -> Source:
     else:
         with os_errors(f"cannot read the topology {path}"), open(path, "rb") as file:
             start = file.read(512)
-            if decode(start).lstrip().startswith("<"):
+            if start.lstrip(BEFORE_XML).startswith(b"<"):
                 from bindlaunch.topology.hwloc import source_from_xml
 
                 return source_from_xml(read_text(path, "topology", MAX_XML_MIB), path)

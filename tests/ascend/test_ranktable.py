@@ -50,7 +50,7 @@ def changed(document, path, value):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_table_as_editors_save_it(encoding):
     data = json.dumps(two(), indent=1).replace("\n", "\r\n").encode(encoding)
-    assert layout(parse_table(decode(data), "t.json")) == {"a": [(0, 0), (1, 1)], "b": [(2, 4), (3, 5)]}
+    assert layout(parse_table(decode(data, "t.json"), "t.json")) == {"a": [(0, 0), (1, 1)], "b": [(2, 4), (3, 5)]}
 
 
 def test_version_0_1_is_counted_through_the_server_ids_as_text():

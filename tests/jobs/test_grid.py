@@ -118,8 +118,8 @@ def test_a_file_as_editors_save_it(encoding):
         "---\r\nhyperparameters:\r\n\tname:\t[é, b]\t# two\r\ndefault_parameters:\r\n"
         "\xa0\xa0steps:\xa0100\xa0 \r\n\r\n...\r\n"
     )
-    assert printed(decode(text.encode(encoding))) == ["--name 'é' --steps 100", "--name b --steps 100"]
-    assert "line 5" in parse_job_file(decode(text.encode(encoding)), "g.yaml").warnings[0].text
+    assert printed(decode(text.encode(encoding), "g.yaml")) == ["--name 'é' --steps 100", "--name b --steps 100"]
+    assert "line 5" in parse_job_file(decode(text.encode(encoding), "g.yaml"), "g.yaml").warnings[0].text
 
 
 def test_a_file_as_it_is_pasted_or_half_edited():

@@ -32,7 +32,7 @@ def save(path: str, document: Mapping[str, Any]) -> None:
 def load(path: str, *keys: str) -> Document:
     """Read one of our files, which must have these keys."""
     try:
-        document = json.loads(userfile.read_text(path, "file", MAX_DOCUMENT_MIB))
+        document = json.loads(userfile.read_bytes(path, "file", MAX_DOCUMENT_MIB))
     except (ValueError, RecursionError):
         document = None
     if isinstance(document, dict) and document.get("format", FORMAT) != FORMAT:
