@@ -9,11 +9,8 @@ from typing import NoReturn
 
 from bindlaunch.idlist import whole_number
 from bindlaunch.launch.obstacles import absolute, system_limits
-from bindlaunch.launch.output.record import Record
 from bindlaunch.launch.process.command import RankCommand, inherited_environment, restore_signals
 from bindlaunch.launch.process.limits import lowering_calls, raise_limits
-from bindlaunch.launch.supervise.detach import detach
-from bindlaunch.launch.supervise.launcher import Launcher
 from bindlaunch.messages import say
 from bindlaunch.options.supervision import FAILURE_FILE, Supervision
 from bindlaunch.policies.plan import Plan
@@ -32,6 +29,11 @@ def become(plan: Plan, supervision: Supervision) -> NoReturn:
 @system_limits("cannot start the job")
 def supervise(plan: Plan, supervision: Supervision) -> int:
     """Run the job and return its exit status. The process should exit with it."""
+    # Each task of `exec` would pay a sixth of its start-up for these.
+    from bindlaunch.launch.output.record import Record
+    from bindlaunch.launch.supervise.detach import detach
+    from bindlaunch.launch.supervise.launcher import Launcher
+
     # A rank has no controlling terminal, so nothing would stop it from taking the shell's keys.
     if _is_in_the_background():
         with open(os.devnull, "rb", buffering=0) as nothing:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from string import Template
 from typing import NamedTuple
 
 from bindlaunch.options.supervision import STDERR, STDOUT, Supervision
@@ -54,6 +53,8 @@ class Routes:
             return f"[{f'{self._host}:' if self._plan.nnodes > 1 else ''}{rank.helper or rank.rank}] "
         if not (teed or self._supervision.label):
             return ""
+        from string import Template
+
         return Template(template or TORCHRUN_PREFIX).safe_substitute(
             role_name=rank.env.get("ROLE_NAME", "default"),
             local_rank=rank.local_rank,

@@ -1,8 +1,7 @@
 """What the supervisor can be told to do. Deadlines are on the clock of the events, and infinite where there is none."""
 
-from __future__ import annotations
-
-from typing import NamedTuple, Union
+# No `from __future__ import annotations`: NamedTuple would compile each one at every launch.
+from typing import NamedTuple, Optional, Union
 
 from bindlaunch.notes import Message
 
@@ -58,7 +57,7 @@ class EndAttempt(NamedTuple):
     """Close the logs, report the rank that failed, and keep the record."""
 
     status: int
-    failed: str | None
+    failed: Optional[str]
     stopped: frozenset[str]
 
 

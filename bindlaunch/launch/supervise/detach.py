@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shlex
 import time
 from collections.abc import Callable
 
@@ -47,6 +46,8 @@ def detach(run: Callable[[Callable[[], None]], int], plan: Plan, run_folder: str
         with open(path, "rb") as messages:
             os.write(2, messages.read(1 << 16))
         return exit_status(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    import shlex
+
     folder = plan.ranks[0].folder
     logs = [os.path.join(folder, RANK_LOG), path] if folder else [path]
     say(f"the job runs in the background as pid {pid}\n  watch: tail -f {shlex.join(logs)}\n  stop:  kill {pid}")

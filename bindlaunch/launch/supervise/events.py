@@ -1,7 +1,6 @@
 """What can happen to a job. A rank goes by its name, so an event says nothing of where or how it was started."""
 
-from __future__ import annotations
-
+# No `from __future__ import annotations`: NamedTuple would compile each one at every launch.
 from typing import NamedTuple, Union
 
 from bindlaunch.notes import Message
