@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import stat
 from collections.abc import Iterator
 from functools import cache
 
@@ -48,21 +49,43 @@ def read_bytes(path: str, what: str, limit_mib: int) -> bytes:
 
 
 def replace(path: str, content: str | bytes) -> None:
-    """Give `path` this content in one step. A device or a pipe, such as /dev/stdout, is simply written to."""
+    """Give `path` this content in one step, keeping links to it, its mode and its owner. A stream is written to."""
     data = content.encode("utf-8", "surrogateescape") if isinstance(content, str) else content
-    in_place = os.path.islink(path) or (os.path.exists(path) and not os.path.isfile(path))
-    draft = path if in_place else f"{path}.{os.getpid()}.tmp"
     with os_errors(f"cannot write {path}"):
-        try:
-            with open(draft, "wb") as file:
-                file.write(data)
-            if not in_place:
-                os.replace(draft, path)
-        except OSError:
-            if not in_place:
-                with contextlib.suppress(OSError):
-                    os.unlink(draft)
-            raise
+        if _is_stream(path):
+            with open(path, "ab") as stream:
+                stream.write(data)
+            return
+        with draft_of(os.path.realpath(path)) as draft, open(draft, "xb") as file:
+            with contextlib.suppress(OSError):  # there may be no old file, and some file systems have no owners
+                old = os.stat(path)
+                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+                os.fchown(file.fileno(), old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
+            file.write(data)
+
+
+def holds_data(path: str) -> bool:
+    """Say whether `replace` would destroy anything."""
+    return os.path.isfile(path) and os.path.getsize(path) > 0 and not _is_stream(path)
+
+
+def _is_stream(path: str) -> bool:
+    """A device, a pipe, or an open descriptor such as /dev/stdout, even if the shell has pointed that at a file."""
+    folder = os.path.realpath(os.path.dirname(path))
+    return folder == "/dev" or folder.startswith("/proc/") or (os.path.exists(path) and not os.path.isfile(path))
+
+
+@contextlib.contextmanager
+def draft_of(path: str) -> Iterator[str]:
+    """Yield the name of a file to write, which takes the place of `path` only if the block ends well."""
+    draft = os.path.join(os.path.dirname(path), f".bindlaunch-{os.urandom(6).hex()}.tmp")
+    try:
+        yield draft
+        os.replace(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+        raise
 
 
 def new_folder(stem: str) -> str:

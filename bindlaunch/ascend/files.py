@@ -7,16 +7,16 @@ import time
 from collections.abc import Collection, Sequence
 
 from bindlaunch.ascend.hccn import parse_hccn_conf, parse_hccn_tool
-from bindlaunch.ascend.reader import MAX_TABLE_MIB, TableNotReadyError, parse_table
+from bindlaunch.ascend.reader import MAX_TABLE_MIB, TableNotReadyError, is_table, parse_table
 from bindlaunch.ascend.table import RankTable, normal_ip
-from bindlaunch.ascend.writer import new_table
+from bindlaunch.ascend.writer import new_table, table_text
 from bindlaunch.context.model import LOOPBACK
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import format_ids
 from bindlaunch.messages import say
 from bindlaunch.notes import warning
 from bindlaunch.topology.source import LiveSource, ToolError
-from bindlaunch.userfile import read_text
+from bindlaunch.userfile import holds_data, read_text, replace
 
 HCCN_CONF = "/etc/hccn.conf"
 TABLE_POLL_S = 0.5
@@ -51,6 +51,19 @@ def _looks_whole(path: str) -> bool:
     except InputError:
         return False
     return text.count("{") == text.count("}") > 0
+
+
+def write_table(path: str, table: RankTable) -> None:
+    if holds_data(path) and not _holds_table(path):
+        raise InputError(f"{path} exists, and is not a rank table", remedy="choose another name, or remove it")
+    replace(path, table_text(table))
+
+
+def _holds_table(path: str) -> bool:
+    try:
+        return is_table(read_text(path, "rank table", MAX_TABLE_MIB))
+    except InputError:
+        return False
 
 
 def host_addresses() -> list[str]:

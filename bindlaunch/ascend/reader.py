@@ -24,6 +24,16 @@ def parse_table(text: str, path: str) -> RankTable:
     return checked(_Reader(path).table(text))
 
 
+def is_table(text: str) -> bool:
+    """Say whether this is meant as a rank table, be it a faulty or an unfinished one."""
+    try:
+        top = json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    lists = ("group_list", "server_list", "rank_list")
+    return isinstance(top, dict) and (top.get("status") == "initializing" or any(name in top for name in lists))
+
+
 class _Reader:
     def __init__(self, path: str) -> None:
         self._path = path

@@ -52,7 +52,7 @@ def capture(given: Given, words: Sequence[str]) -> int:
 
     exactly(1, words, "capture FILE.tar.gz")
     path = words[0]
-    if os.path.isfile(path) and os.path.getsize(path) and not os.path.islink(path):
+    if userfile.holds_data(path):
         raise InputError(f"{path} exists", remedy="remove it, or choose another name")
     stored = parse_own(given, MACHINE).get("topology")
     source = open_source(stored)

@@ -6,8 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from bindlaunch import userfile
-from bindlaunch.ascend.files import read_table, server_table
+from bindlaunch.ascend.files import read_table, server_table, write_table
 from bindlaunch.ascend.rules import chip_warnings
 from bindlaunch.ascend.table import RankTable, normal_ip
 from bindlaunch.ascend.writer import merged, table_text
@@ -83,7 +82,7 @@ def _warn(table: RankTable, npus: Sequence[Device]) -> None:
 def _write(table: RankTable, npus: Sequence[Device], path: str | None) -> int:
     _warn(table, npus)
     if path:
-        userfile.replace(path, table_text(table))
+        write_table(path, table)
     else:
         sys.stdout.write(table_text(table))
     return 0
