@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from bindlaunch.errors import InputError, LaunchError, abridged
 from bindlaunch.launch.output.routes import RANK_LOG
 from bindlaunch.messages import say
-from bindlaunch.userfile import new_folder, os_errors
+from bindlaunch.userfile import draft_of, new_folder, os_errors
 
 ENVIRONMENT_LOG = "env.log"
 STAGED_LIST = ".bindlaunch-staged"  # size, time and path of what the last run copied in; it also marks a rank's folder
@@ -20,10 +20,12 @@ LOGS = (RANK_LOG, ENVIRONMENT_LOG, "scheduler.txt")
 MOST_LOCKS_HELD = 64  # each costs an open file; further folders are only tested
 SECRET_NAME = re.compile(
     r"SECRET|TOKEN(?!IZER|S(_|$))|PASSW|PASSPHRASE|CREDENTIAL|PRIVATE|COOKIE|AUTH|JWT|WEBHOOK|CONNECTION_?STRING"
-    r"|KEYS?(_|$)|(^|_)(PASS|AK|SK|PAT|DSN)(_|$)|_PWD$",
+    r"|KEYS?(_|$)|(^|_)(PASS|AK|SK|PAT|DSN|SIG|SIGNATURE)(_|$)|_PWD$",
     re.IGNORECASE,
 )
 PASSWORD_IN_URL = re.compile(r"(?<=://)\S+(?=@)|^[^\s:/]+:(?!//)\S+(?=@)")
+# Within a value: NAME=, "name":, Name: and --name, each with the blanks that follow.
+INNER_NAME = re.compile(r"""(?<![\w-])(?:[\w-]+(?: ?=|["']:|: )|--[\w-]+ ) *""")
 
 
 def staged_files(patterns: Sequence[str], folders: Sequence[str] = ()) -> dict[str, str]:
@@ -126,7 +128,8 @@ def _renew(folder: str, files: Mapping[str, str]) -> set[str]:
         target = os.path.join(folder, name)
         os.makedirs(os.path.dirname(target), exist_ok=True)
         if os.path.isfile(source):
-            shutil.copy2(source, target)
+            with draft_of(target) as draft:  # the next run would take half a copy for the ranks' work
+                shutil.copy2(source, draft)
         elif os.path.islink(source):  # to a data set, or to nothing
             os.symlink(os.path.realpath(source), target)
         stamps[name] = _stamp(target)
@@ -151,8 +154,18 @@ def _move_aside(folder: str, names: set[str]) -> None:
             os.rename(path, os.path.join(aside, name))
 
 
+def _masked(name: str, value: str) -> str:
+    """A value may name secrets of its own. Where one of those ends cannot be known, so all the rest goes."""
+    if SECRET_NAME.search(name):
+        return "***"
+    value = PASSWORD_IN_URL.sub("***", value)
+    for inner in INNER_NAME.finditer(value):
+        if SECRET_NAME.search("_" + inner[0].rstrip("=:\"' ").replace("-", "_")):
+            return value[: inner.end()] + "***"
+    return value
+
+
 def write_environment(folder: str, env: Mapping[str, str]) -> None:
-    masked = {name: "***" if SECRET_NAME.search(name) else PASSWORD_IN_URL.sub("***", env[name]) for name in env}
     descriptor = os.open(os.path.join(folder, ENVIRONMENT_LOG), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     with open(descriptor, "wb") as file:
-        file.write(os.fsencode("".join(f"{name}={masked[name]}\n" for name in sorted(env))))
+        file.write(os.fsencode("".join(f"{name}={_masked(name, env[name])}\n" for name in sorted(env))))

@@ -6,7 +6,19 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.running import RANK, lines, output, read, refusal, run, wait_for, wait_for_files, write
+from tests.support.running import (
+    BINDLAUNCH,
+    RANK,
+    call,
+    lines,
+    output,
+    read,
+    refusal,
+    run,
+    wait_for,
+    wait_for_files,
+    write,
+)
 
 FOLDERS = ("--nproc-per-node", 2, "--rank-dir", "LOG{rank}")
 WHERE = "import os, sys, helper\nprint(os.path.basename(os.getcwd()), helper.NAME); print('err', file=sys.stderr)\n"
@@ -63,13 +75,32 @@ def test_env_log_masks_secrets():
         "ftp_proxy": "me:hush@proxy",
         "DB": "pg://u:a@hush/@h",
         "https_proxy": "http://me:hush@proxy:80",
+        "SLURM_EXPORT_ENV": "ALL,HF_TOKEN=hush,hush",
+        "U": "https://h/x?v=1&token=hush",
+        "SIGNED": "https://h/x?X-Amz-Signature=hush",
+        "ARGS": "--max-tokens 5 --api-key hush",
+        "CONFIG": '{"user": "me", "password": "hush hush"}',
+        "HEADER": "Authorization: Bearer hush",
+        "ODBC": "Server=a;Pwd=hush",
+        "FOLDERS": "/opt/auth:/opt/keys:/bin",
     }
     output(run(*FOLDERS, "true", env={**env, "TOKENIZERS_PARALLELISM": "false"}))
     logged = read("LOG1/env.log").splitlines()
     assert {"RANK_ID=1", "HF_TOKEN=***", "https_proxy=http://***@proxy:80", "TOKENIZERS_PARALLELISM=false"} <= set(
         logged
     )
-    assert "hush" not in "".join(logged)
+    assert {"U=https://h/x?v=1&token=***", "ARGS=--max-tokens 5 --api-key ***"} <= set(logged)
+    assert "hush" not in "".join(logged) and f"FOLDERS={env['FOLDERS']}" in logged
+
+
+def test_a_copy_that_was_cut_short_is_never_used():
+    write("src/data", "x" * 100_000)
+    launch = ("--rank-dir", "R{rank}", "--stage", "src", "true")
+    output(run(*launch))
+    assert "too large" in refusal(call("sh", "-c", 'ulimit -f 10; exec "$@"', "-", *BINDLAUNCH, *launch))
+    assert os.listdir("R0/src") == []
+    done = run(*launch)
+    assert (done.returncode, done.stderr, read("R0/src/data")) == (0, "", read("src/data"))
 
 
 @pytest.mark.parametrize("pattern", ["LOG", "LOG{world_size}", "LOG{rank}/.."])
