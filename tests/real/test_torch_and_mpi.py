@@ -158,3 +158,4 @@ def test_bindlaunch_comes_into_an_old_image_by_a_read_only_mount():
     done = call(*inside, "exec", "--", "sh", "-c", rank, env=env)
     assert output(done) == "0 /old /images/own\n1\n"
     assert "socket 0" in output(call(*inside, "topo")) and "--print" in output(call(*inside, "sweep", "--help"))
+    assert output(call(*inside, "sweep", "/dev/stdin", "--print", input="command: train")) == "train\n"
