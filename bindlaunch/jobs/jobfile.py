@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import NamedTuple
 
-from yaml.nodes import MappingNode, Node, SequenceNode
+from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.jobs.sweep.grid import Axis, Parameters, Span
@@ -21,6 +21,9 @@ from bindlaunch.userfile import read_text
 SECTIONS = ("command", "hyperparameters", "default_parameters", "device_parameters", "launch", "sweep", "slurm")
 NUMBER = r"[+-]?([0-9]{1,18}\.?[0-9]{0,18}|\.[0-9]{1,18})([eE][+-]?[0-9]{1,2})?"
 MAX_STEPS = 10**12
+CURLY_QUOTE = r"[\u2018\u201a\u201c\u201e\u00ab\u300c]"
+WIDE_PUNCTUATION = r"[\uff0c\u3001\uff1b]|^[\uff3b\u3010]"  # a Chinese keyboard's commas, semicolon and brackets
+SEVERAL_NUMBERS = r"\(?[-.0-9][-+.0-9eE]*([,;]? +[-.0-9][-+.0-9eE]*)+\)?"
 
 
 class JobFile(NamedTuple):
@@ -55,7 +58,7 @@ def parse_job_file(text: str, path: str) -> JobFile:
                 file.fail(key, f"{excerpt(name)} is swept on line {line}, which this would cancel", remedy="keep one")
             if value.value == "" and file.scalar(value, name) is None:
                 file.warn(key, f"{excerpt(name)} has no value and is left out", remedy="write null if that is meant")
-        return {_name(file, name, key): file.value(value, name) for name, (key, value) in pairs.items()}
+        return {_name(file, name, key): _value(file, value, name) for name, (key, value) in pairs.items()}
 
     return JobFile(
         path,
@@ -71,7 +74,7 @@ def parse_job_file(text: str, path: str) -> JobFile:
 
 
 def split_command(text: str) -> tuple[str, ...]:
-    text = re.sub(r"\\\s", lambda found: " " if found[0][1] == "\n" else found[0], text).strip()
+    text = re.sub(r"(?s)\\.", lambda found: " " if found[0][1] == "\n" else found[0], text).strip()
     try:
         words = shlex.split(text)
     except ValueError as error:
@@ -88,16 +91,46 @@ def split_command(text: str) -> tuple[str, ...]:
 def _command(file: YamlFile, node: Node) -> tuple[str, ...]:
     value = file.value(node, "command")
     if isinstance(value, tuple):
+        for item in node.value:
+            _warn_of_curly_quotes(file, item)
         return value
+    text = file.continued(node) if isinstance(node, ScalarNode) and value is not None else str(value or "")
+    if re.search(rf"(?<![^\s=]){CURLY_QUOTE}", text):
+        file.warn(node, "the command has curly quotes, which are passed on as text", remedy="write ' or \" to quote")
     try:
-        return split_command(node.value if isinstance(value, bool) else value or "")
+        return split_command(text)
     except InputError as error:
         file.fail(node, error.message.text, remedy=error.message.remedy)
+
+
+def _value(file: YamlFile, node: Node, what: str, is_whole_axis: bool = False) -> Value:
+    """Warn of what is valid YAML and was hardly meant so. Quotes say that it was."""
+    value = file.value(node, what)
+    for item in node.value if isinstance(node, SequenceNode) else [node]:
+        _warn_of_curly_quotes(file, item)
+        text = _unquoted(item)
+        if re.search(WIDE_PUNCTUATION, text) or re.fullmatch(SEVERAL_NUMBERS, text) or (is_whole_axis and "," in text):
+            parts = re.findall(r"[^\s,;()\[\]\uff0c\u3001\uff1b\uff3b\uff3d\u3010\u3011]+", text[:200])
+            remedy = f"write [{', '.join(parts)}] for several, or put it in quotes"
+            file.warn(item, f"{excerpt(text)} is one value", remedy=remedy)
+    return value
+
+
+def _warn_of_curly_quotes(file: YamlFile, node: Node) -> None:
+    if re.match(CURLY_QUOTE, text := _unquoted(node)):
+        file.warn(
+            node, f"{excerpt(text)} has curly quotes, which are passed on as text", remedy="write ' or \" to quote"
+        )
+
+
+def _unquoted(node: Node) -> str:
+    return str(node.value) if isinstance(node, ScalarNode) and not node.style else ""
 
 
 def _name(file: YamlFile, name: str, key: Node) -> str:
     if not name.strip("-") or "\n" in name:
         file.fail(key, f"{excerpt(name)} is no name for a parameter")
+    _warn_of_curly_quotes(file, key)
     return name
 
 
@@ -105,14 +138,14 @@ def _axis(file: YamlFile, name: str, node: Node) -> Axis:
     if isinstance(node, MappingNode):
         form = {key: value for key, (_, value) in file.pairs(node, name).items()}
         if form.keys() == {"value"}:
-            return (file.value(form["value"], name),)
+            return (_value(file, form["value"], name),)
         if form.keys() != {"values"}:
             return _span(file, name, node, form)
         node = form["values"]
     items = node.value if isinstance(node, SequenceNode) else [node]
     values: dict[Value, None] = {}
     for item in items:
-        value = file.value(item, f"a value of {name}")
+        value = _value(file, item, f"a value of {name}", is_whole_axis=item is node)
         if value in values:
             file.fail(
                 item,

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+from bisect import bisect
 from collections.abc import Collection, Mapping
+from itertools import accumulate
 from typing import NoReturn, Union
 
 import yaml
 from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from bindlaunch.errors import BindlaunchError, InputError, excerpt, suggestion
-from bindlaunch.notes import Message, warning
+from bindlaunch.notes import Notes
 from bindlaunch.options.launch import Given, Option, as_given, parse
 
 FORMAT = "1"
@@ -30,9 +32,10 @@ Value = Union[Scalar, tuple[str, ...]]
 
 class YamlFile:
     def __init__(self, text: str, path: str) -> None:
-        self.path, self.warnings, self._visited = path, list[Message](), 0
+        self.path, self.warnings, self._visited = path, Notes(), 0
         try:
-            documents = [node for node in yaml.compose_all(self._tidied(text), _Loader) if node and node.value != ""]
+            self._source = self._tidied(text)
+            documents = [node for node in yaml.compose_all(self._source, _Loader) if node and node.value != ""]
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
@@ -52,21 +55,27 @@ class YamlFile:
 
     def _tidied(self, text: str) -> str:
         """Undo what copying from a web page or an editor's tab key does, which YAML would take for content."""
-        lines, pasted = text.split("\n"), []
+        lines = text.split("\n")
+        trimmed, spaced = list(lines), list(lines)
         tab_width = min(map(len, re.findall(r"^ +(?=[^\s#])", text, re.MULTILINE)), default=2)
         block_margin = None  # within a `|` or `>` block, whatever is indented further is content
         for number, line in enumerate(lines):
             if block_margin is not None and (not line.strip() or line.startswith(" " * (block_margin + 1))):
                 continue
-            tidy = lines[number] = _tidy_line(line, tab_width)
+            trimmed[number] = _with_plain_margins(line, tab_width)
+            tidy = spaced[number] = _with_plain_spaces(trimmed[number])
             block_margin = len(tidy) - len(tidy.lstrip()) if re.search(r"[:-] +[|>][-+0-9]*( +#.*)?$", tidy) else None
-            if sum(map(line.count, INVISIBLE)) > sum(map(lines[number].count, INVISIBLE)):
-                pasted.append(str(number + 1))
+        text = _with_quoted_values_of("\n".join(trimmed), "\n".join(spaced))
+        pasted = [
+            str(number)
+            for number, (old, new) in enumerate(zip(lines, text.split("\n")), 1)
+            if sum(map(old.count, INVISIBLE)) > sum(map(new.count, INVISIBLE))
+        ]
         if pasted:
-            self.warnings.append(
-                warning(f"{self.path}, line {', '.join(pasted[:20])}: ignoring a non-breaking or invisible space")
+            self.warnings.warn(
+                f"{self.path}, line {', '.join(pasted[:20])}: ignoring a non-breaking or invisible space"
             )
-        return "\n".join(lines)
+        return text
 
     def sections(self, known: Collection[str]) -> dict[str, Node]:
         """Return the top level. Keys that start with `x-` are the user's own, as a place for anchors."""
@@ -112,6 +121,19 @@ class YamlFile:
             return tuple(self._text(item, f"each item of {what}") for item in node.value)
         return self.scalar(node, what)
 
+    def continued(self, node: Node) -> str:
+        """Return a text, with the line ends after its backslashes, which YAML may have folded into spaces."""
+        source = self._source[node.start_mark.index : node.end_mark.index]
+        if getattr(node, "style", None) == '"':  # only a doubled backslash is one
+            source = re.sub(r"(?s)\\(.)", lambda found: "\\" if found[1] == "\\" else "_", source)
+        # Paired from the end, since a comment may stand before the text.
+        line_ends = re.findall(r"\\+[ \t]*(\n?)", source)
+        pieces = re.split(r"(\\+[ \t]*\n?)", node.value)
+        for place, line_end in zip(range(len(pieces) - 2, 0, -2), reversed(line_ends)):
+            if line_end and pieces[place].count("\\") % 2 and pieces[place + 1]:
+                pieces[place] = pieces[place].rstrip() + "\n"
+        return "".join(pieces)
+
     def options(self, node: Node | None, what: str, options: Mapping[str, Option]) -> Given:
         """Read a section whose keys are options of the command line."""
         given: dict[str, str | bool | tuple[str, ...]] = {}
@@ -127,7 +149,7 @@ class YamlFile:
         return given
 
     def warn(self, node: Node, problem: str, *, remedy: str = "") -> None:
-        self.warnings.append(warning(f"{self.path}, line {node.start_mark.line + 1}: {problem}", remedy=remedy))
+        self.warnings.warn(f"{self.path}, line {node.start_mark.line + 1}: {problem}", remedy=remedy)
 
     def fail(self, node: Node, problem: str, *, remedy: str = "") -> NoReturn:
         raise InputError(f"{self.path}, line {node.start_mark.line + 1}: {problem}", remedy=remedy)
@@ -158,15 +180,31 @@ class YamlFile:
             )
 
 
-def _tidy_line(line: str, tab_width: int) -> str:
+def _with_plain_margins(line: str, tab_width: int) -> str:
     body = line.strip(f" \t{INVISIBLE}")
     if not body or line.startswith("```"):
         return ""
-    margin = line[: line.index(body)].replace("\ufeff", "").expandtabs(tab_width)
+    return " " * len(line[: line.index(body)].replace("\ufeff", "").expandtabs(tab_width)) + body
+
+
+def _with_plain_spaces(line: str) -> str:
     # Outside quotes, a tab or an odd space that follows YAML's punctuation, or comes before a comment, is a space.
     odd, blanks = rf"[\t{INVISIBLE}]", rf"[ \t{INVISIBLE}]{{0,{MAX_BLANKS}}}"
     pattern = rf"""("[^"]*"|'[^']*')|(?<=[:,\[-]) {{0,{MAX_BLANKS}}}{odd}{blanks}|{odd}{blanks}(?=[\],#])"""
-    return " " * len(margin) + re.sub(pattern, lambda found: found[1] or " ", body)
+    return re.sub(pattern, lambda found: found[1] or " ", line)
+
+
+def _with_quoted_values_of(original: str, text: str) -> str:
+    """Only YAML knows which quote marks enclose a value. Both texts have the same ones, so their pieces pair up."""
+    if text == original:
+        return text
+    old, new = re.split("(?=[\"'])", original), re.split("(?=[\"'])", text)
+    ends = list(accumulate(map(len, new)))
+    for token in yaml.scan(text, _Loader):
+        if getattr(token, "style", None) in ("'", '"'):
+            inside = slice(bisect(ends, token.start_mark.index), bisect(ends, token.end_mark.index - 1))
+            new[inside] = old[inside]
+    return "".join(new)
 
 
 class _Loader(yaml.SafeLoader):

@@ -128,6 +128,58 @@ def test_a_file_as_it_is_pasted_or_half_edited():
     assert "line 5: 'forgotten' has no value" in parse_job_file(text, "g.yaml").warnings[0].text
 
 
+@pytest.mark.parametrize(
+    ("written", "value"),
+    [
+        (r'"a\",' + '\tb"', 'a",\tb'),
+        ('"a\n\tb,\tc:\xa0d"', "a b,\tc:\xa0d"),
+        ("'it''s -\tso'", "it's -\tso"),
+        ("[it's, 'a,\tb']", ("it's", "a,\tb")),
+    ],
+)
+def test_a_tab_within_quotes_is_kept(written, value):
+    file = parse_job_file(f"# don't\ndefault_parameters:\n\tx:\t{written}\n\ty:\t'z'\t# so", "g.yaml")
+    assert (file.defaults, file.warnings) == ({"x": value, "y": "z"}, ())
+
+
+@pytest.mark.parametrize("start", ["", ">\n  ", "|\n  ", ">- # a \\ b\n  ", "'", '"'])
+@pytest.mark.parametrize("end", ["\n", " \n"])
+def test_a_backslash_continues_a_command_in_every_style(start, end):
+    command = f"python my\\ t.py \\{end}  --a 1 \\{end}  --b c\\\\"
+    command = command.replace("\\", "\\\\") if start == '"' else command
+    text = f"command: {start}{command}{start if len(start) == 1 else ''}\n"
+    assert parse_job_file(text, "g.yaml").command == ("python", "my t.py", "--a", "1", "--b", "c\\")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (axes("lr: 0.1, 0.2"), "'0.1, 0.2' is one value; write [0.1, 0.2]"),
+        (axes("opt: adam,sgd"), "write [adam, sgd]"),
+        (axes("lr: [0.1\uff0c0.2]"), "write [0.1, 0.2]"),
+        (axes("lr: \u30100.1\u30010.2\u3011"), "write [0.1, 0.2]"),
+        (axes("lr: [0.1 0.2]"), "write [0.1, 0.2]"),
+        ("default_parameters:\n  betas: (0.9, 0.98)", "write [0.9, 0.98]"),
+        (axes("n: [“a”]"), "curly quotes, which are passed on as text; write ' or \""),
+        (axes("“n”: [a]"), "curly quotes"),
+        ("---\ncommand: echo --name=“a b”", "curly quotes"),
+        ("---\ncommand: [echo, “a”]", "curly quotes"),
+    ],
+)
+def test_a_likely_slip_gets_a_warning_with_the_way_to_write_it(text, said):
+    (warning,) = map(str, parse_job_file(text, "g.yaml").warnings)
+    assert warning.startswith("g.yaml, line 2: ") and said in warning
+
+
+def test_a_command_that_is_a_placeholder_stays_one():
+    assert parse_job_file("command: {trial_id}", "g.yaml").command == ("{trial_id}",)
+
+
+def test_commas_and_quotes_that_are_meant_get_no_warning():
+    text = axes("a: '0.1, 0.2'", "b: ['“a”', l\u2019eau]", "c:\n    - 64,128") + "default_parameters:\n  gpus: 0,1"
+    assert parse_job_file(text, "g.yaml").warnings == ()
+
+
 def test_ids_do_not_depend_on_the_order_or_the_size_of_the_grid():
     small, large = (
         {trial.id for trial in sweep(text).trials()}
