@@ -12,7 +12,7 @@ from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.jobs.sweep.grid import Axis, Parameters, Span
-from bindlaunch.jobs.yamlfile import MAX_FILE_MIB, Value, YamlFile
+from bindlaunch.jobs.yamlfile import INVISIBLE, MAX_FILE_MIB, Value, YamlFile
 from bindlaunch.notes import Message
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.options.launch import Given
@@ -97,6 +97,8 @@ def _command(file: YamlFile, node: Node) -> tuple[str, ...]:
     text = file.continued(node) if isinstance(node, ScalarNode) and value is not None else str(value or "")
     if re.search(rf"(?<![^\s=]){CURLY_QUOTE}", text):
         file.warn(node, "the command has curly quotes, which are passed on as text", remedy="write ' or \" to quote")
+    if re.search(f"[{INVISIBLE}]", text):
+        file.warn(node, "the command has a non-breaking or invisible space, which parts no words", remedy="retype it")
     try:
         return split_command(text)
     except InputError as error:

@@ -163,6 +163,7 @@ def test_a_backslash_continues_a_command_in_every_style(start, end):
         (axes("n: [“a”]"), "curly quotes, which are passed on as text; write ' or \""),
         (axes("“n”: [a]"), "curly quotes"),
         ("---\ncommand: echo --name=“a b”", "curly quotes"),
+        ("---\ncommand: sh\xa0t.sh", "non-breaking"),
         ("---\ncommand: [echo, “a”]", "curly quotes"),
     ],
 )
