@@ -129,7 +129,7 @@ def test_what_only_hccl_rejects_is_a_warning(document, message):
 def test_rules_that_depend_on_the_chip():
     odd = parsed(table(("a", (0, 1, 2, 4))))
     assert "cannot connect" in chip_warnings(odd, "Ascend 910A")[0].text and not chip_warnings(odd, "910B3")
-    assert "t.json: version 1.0 does not fit the Ascend950PR" in chip_warnings(odd, "Ascend950PR")[0]
+    assert "t.json: version 1.0 does not fit the Ascend950PR" in chip_warnings(odd, "Ascend950PR")[0].text
 
 
 def test_this_server_is_found_by_address_name_or_device_address():
