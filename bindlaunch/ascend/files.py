@@ -15,7 +15,8 @@ from bindlaunch.errors import InputError
 from bindlaunch.idlist import format_ids
 from bindlaunch.messages import say
 from bindlaunch.notes import warning
-from bindlaunch.topology.source import LiveSource, ToolError
+from bindlaunch.topology.source import LiveSource
+from bindlaunch.topology.tools import ToolError
 from bindlaunch.userfile import holds_data, read_text, replace
 
 HCCN_CONF = "/etc/hccn.conf"

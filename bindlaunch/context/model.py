@@ -68,12 +68,30 @@ class Task(NamedTuple):
     pinned: bool = False  # the launcher gave this task a mask of its own
     private_devices: bool = False  # the tasks may each see other devices
     owns_devices: bool = False  # and all that this one sees are meant for it alone
+    devices_on_node: int | None = None  # of all its tasks
+    splits_devices: bool = False  # the launcher always deals its devices out among the tasks
+    pid: int | None = None  # of the process that the launcher started, where it says so
+    has_mpi: bool = False  # the tasks can talk through MPI
+    has_agent: bool = False  # the launcher holds the ranks' store and counts their restarts, as torchrun does
+    is_bare: bool = False  # there is only a LOCAL_RANK, which any script may have set
     warnings: tuple[Message, ...] = ()
+
+    @property
+    def has_master(self) -> bool:
+        """Say whether MASTER_ADDR is the launcher's own, and not left over from somewhere else."""
+        return self.has_agent or self.is_bare
 
     @property
     def alone_on_its_node(self) -> bool:
         """Say whether every node has one task. A node with one, where others have four, does not count."""
         return self.local_size in (1, None) and (self.nnodes is None or self.size in (self.nnodes, None))
+
+
+class Scheduler(NamedTuple):
+    """A program that starts tasks. Its module has this one record, which `detect` lists."""
+
+    read: Callable[[Process], Iterable[Task]]
+    is_stale: Callable[[Task, Process], bool] | None = None  # it passed on another launcher's variables from outside
 
 
 class Job(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from bindlaunch.context.model import Ancestor, Process, Task
+from bindlaunch.context.model import Ancestor, Process, Scheduler, Task
 
 
 class Flavour(NamedTuple):
@@ -78,6 +78,8 @@ def _read(flavour: Flavour, process: Process) -> Task | None:
         job_key=job_key or (str(daemon.pid) if daemon and nnodes == 1 else None),
         step_cpus=daemon.cpus if daemon and by_mpirun and _pins(process.env) and not by_user else None,
         pinned=not by_user and (says_pinned if flavour.launcher == "mpirun" else narrowed),
+        splits_devices=flavour.launcher == "jsrun",
+        has_mpi=True,
     )
     return _with_slurms_nodes(task, daemon) if nodes_are_guessed and by_mpirun and daemon else task
 
@@ -114,3 +116,6 @@ def _names_pinning_tool(env: Mapping[str, str]) -> bool:
     """A tool that execs us leaves no trace but in the command line, which Open MPI passes on."""
     command = f"{env.get('OMPI_COMMAND', '')} {env.get('OMPI_ARGV', '')}".partition("bindlaunch")[0]
     return any(tool in command for tool in PINNING_TOOLS)
+
+
+MPI = Scheduler(read)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from bindlaunch.context.hostlist import count_at
-from bindlaunch.context.model import MAX_LOCAL_RANKS, Process, Task
+from bindlaunch.context.model import MAX_LOCAL_RANKS, Process, Scheduler, Task
 from bindlaunch.errors import counted
 from bindlaunch.idlist import parse_ids, parse_mask, whole_number
 from bindlaunch.notes import Message, warning
@@ -15,14 +15,14 @@ FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, interactive and the like
 DEVICE_BINDING = ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND")
 
 
-def read(process: Process) -> Task | None:
+def read(process: Process) -> list[Task]:
     env = process.env
     step = whole_number(env.get("SLURM_STEP_ID") or env.get("SLURM_STEPID"))
     size = process.number("SLURM_STEP_NUM_TASKS")
     is_step = size is not None if "SLURM_STEP_ID" not in env else step is not None and step < FIRST_SPECIAL_STEP
     rank, local_rank = process.number("SLURM_PROCID"), process.number("SLURM_LOCALID")
     if not is_step or rank is None or local_rank is None:
-        return None
+        return []
     size = size or process.number("SLURM_NTASKS")
     nnodes = process.number("SLURM_STEP_NUM_NODES", "SLURM_NNODES")
     node_rank = process.number("SLURM_NODEID") or 0
@@ -46,9 +46,11 @@ def read(process: Process) -> Task | None:
         job_key=f"{env.get('SLURM_JOB_ID')}.{step}",
         private_devices=bool(binding := _device_binding(env)),
         owns_devices="per_task" in binding,
+        devices_on_node=whole_number(env.get("SLURM_GPUS_ON_NODE")),
+        pid=whole_number(env.get("SLURM_TASK_PID")),
     )
     task = _with_masks(task, process)
-    return task._replace(warnings=_small_step(task, process))
+    return [task._replace(warnings=_small_step(task, process))]
 
 
 def predates_the_job(task: Task, process: Process) -> bool:
@@ -60,6 +62,11 @@ def predates_the_job(task: Task, process: Process) -> bool:
         return False
     # Its title, "slurmstepd: [7.batch]", may be cut short, and the script may have exec'd: either sign will do.
     return ".b" in origin.command.partition("[")[2] or any("/slurm_script" in each.command for each in wrappers[-1:])
+
+
+def job_hosts(env: Mapping[str, str], nnodes: int | None) -> str:
+    """Return the allocation's nodes if it has that many. mpirun fills them in this order."""
+    return env.get("SLURM_JOB_NODELIST", "") if env.get("SLURM_JOB_NUM_NODES") == str(nnodes) else ""
 
 
 def _host_list(env: Mapping[str, str]) -> str:
@@ -110,3 +117,6 @@ def _small_step(task: Task, process: Process) -> tuple[Message, ...]:
             remedy=f"give srun --cpus-per-task={allocated // task.local_size}, which it does not always inherit",
         ),
     )
+
+
+SLURM = Scheduler(read, is_stale=predates_the_job)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from bindlaunch.context.model import Process, Task
+from bindlaunch.context.model import Process, Scheduler, Task
 
 # The last two tell torchrun's rank 0 from a torchrun that is itself somebody's rank 0.
 MARKERS = ("LOCAL_RANK", "RANK", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_ERROR_FILE")
 
 
-def read(process: Process) -> Task | None:
+def read(process: Process) -> list[Task]:
     local_rank = process.number("LOCAL_RANK")
     if local_rank is None:
-        return None
+        return []
     rank, size, local_size = process.number("RANK"), process.number("WORLD_SIZE"), process.number("LOCAL_WORLD_SIZE")
     nnodes = process.number("GROUP_WORLD_SIZE")
     nodes_are_guessed = nnodes is None and size != local_size
@@ -19,8 +19,9 @@ def read(process: Process) -> Task | None:
         nnodes = -(-size // local_size)
     _, launcher = process.lineage(MARKERS)
     own_cpus, all_cpus = len(process.cpus), len(launcher.cpus) if launcher else 0
-    return Task(
-        "torchrun" if "TORCHELASTIC_RUN_ID" in process.env else "LOCAL_RANK",
+    has_agent = "TORCHELASTIC_RUN_ID" in process.env
+    task = Task(
+        "torchrun" if has_agent else "LOCAL_RANK",
         MARKERS,
         local_rank if rank is None else rank,
         local_rank,
@@ -30,4 +31,10 @@ def read(process: Process) -> Task | None:
         process.number("GROUP_RANK"),
         nodes_are_guessed=nodes_are_guessed,
         pinned=own_cpus < all_cpus and own_cpus * (local_size or 1) <= all_cpus,
+        has_agent=has_agent,
+        is_bare=not has_agent,
     )
+    return [task]
+
+
+TORCHRUN = Scheduler(read)

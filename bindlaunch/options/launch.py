@@ -43,10 +43,11 @@ _SCOPE = v.one_of("auto", "node", "socket", "machine")
 _SHARE = v.one_of("auto", "device", "grant")
 _MEMORY_POLICY = v.policy_or_map("mem", "preferred", "node", "interleave", "off")
 _IB_POLICY = v.one_of("off", "single", "near")
+VENDOR_NAMES = [vendor.name for vendor in VENDORS]
 
 MACHINE = (
     Option("topology", "PATH", help="a capture or hwloc XML in place of this machine"),
-    Option("vendor", "NAME", v.one_of(*VENDORS, "none"), f"whose devices to use: {', '.join(VENDORS)}, none"),
+    Option("vendor", "NAME", v.one_of(*VENDOR_NAMES, "none"), f"whose devices to use: {', '.join(VENDOR_NAMES)}, none"),
 )
 PLACEMENT = (
     Option("nproc_per_node", "N", _RANK_COUNT, "ranks on this node: 1, N, auto, gpu, cpu, numa, socket"),

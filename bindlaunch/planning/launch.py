@@ -90,7 +90,7 @@ def prepare(
 def _role_under(task: Task, options: Options) -> tuple[Task | None, bool]:
     """Return the task that `run` has to heed, and whether it is one rank and not a whole node."""
     is_one_rank = options.get("nproc_per_node", 1) == 1
-    if task.launcher == "torchrun" and task.local_size in (1, None):
+    if task.has_agent and task.local_size in (1, None):
         if task.size in (1, None) or "standalone" in options:
             return None, False
         is_port_taken = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and "master_port" not in options
@@ -115,7 +115,7 @@ def _with_node_options(options: Options, task: Task | None, as_task: bool) -> Op
     """Add the defaults of a Kubeflow pod, and drop what --standalone overrules."""
     if not as_task:
         options = {**parse(pod_options(os.environ)), **options}
-    elif task is None or (task.launcher == "LOCAL_RANK" and task.size is None):
+    elif task is None or (task.is_bare and task.size is None):
         options = {**parse(place_of_pod(os.environ)), **options}
     ignored = IGNORED_WHEN_STANDALONE if "standalone" in options else ()
     return {name: value for name, value in options.items() if name not in ignored}

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from bindlaunch.context.hostlist import hosts
 from bindlaunch.context.model import DEFAULT_PORT, LOOPBACK, Process, Task, derived_port
+from bindlaunch.context.slurm import job_hosts
 from bindlaunch.errors import InputError, LaunchError
 from bindlaunch.planning.request import AROUND_EXEC, Options
 from bindlaunch.planning.situation import Situation
@@ -34,7 +35,7 @@ def master_of_nodes(situation: Situation, task: Task | None) -> tuple[str, int]:
     """Return what the launchers of several nodes agree on. `task` is ours if srun or mpirun started them."""
     env, other_way = situation.env, ""
     address, port = given_master(situation.options)
-    if not address and not _inherited_master(env, task) and task and task.launcher != "srun" and situation.to_launch:
+    if not address and not _inherited_master(env, task) and task and task.has_mpi and situation.to_launch:
         try:
             address, free_port = _agree_through_mpi(task)
             return address, port or inherited_port(env) or free_port
@@ -52,9 +53,9 @@ def master_of_tasks(situation: Situation, task: Task, on_one_node: bool) -> tupl
     """Return what tasks that are each one rank agree on without talking."""
     env = situation.env
     address, port = given_master(situation.options)
-    if port and task.rank == 0 and situation.to_launch and task.launcher != "torchrun":
+    if port and task.rank == 0 and situation.to_launch and not task.has_agent:
         require_free(port)
-    if task.launcher in ("torchrun", "LOCAL_RANK"):
+    if task.has_master:
         address = address or env.get("MASTER_ADDR")
     address = address or (LOOPBACK if on_one_node else _known_master(env, task))
     if not address:
@@ -133,15 +134,13 @@ def _agreed_port(env: Mapping[str, str], task: Task | None) -> int:
 def _inherited_master(env: Mapping[str, str], task: Task | None) -> str | None:
     """Leave out what would hang the job: the address of an earlier launch, and one that means "this host"."""
     address = env.get("MASTER_ADDR")
-    if task and task.launcher in ("torchrun", "LOCAL_RANK"):
+    if task and task.has_master:
         return address
     return None if address in LOCAL_NAMES or (task and address == env.get(CHOSEN_MASTER)) else address
 
 
 def _known_master(env: Mapping[str, str], task: Task | None) -> str | None:
-    host_list = task.host_list if task else ""
-    if task and task.launcher != "srun" and not host_list and env.get("SLURM_JOB_NUM_NODES") == str(task.nnodes):
-        host_list = env.get("SLURM_JOB_NODELIST", "")  # mpirun fills an allocation in Slurm's order
+    host_list = (task.host_list or (job_hosts(env, task.nnodes) if task.has_mpi else "")) if task else ""
     return _inherited_master(env, task) or next(hosts(host_list), None)
 
 

@@ -36,8 +36,8 @@ def completed(situation: Situation, task: Task) -> Task:
     if not options.keys() & {"nnodes", "node_rank"}:
         return task
     nnodes = _count_nodes(options, None) if "nnodes" in options else task.nnodes or 1
-    knows_no_other_node = task.size == local_size or (not task.size and task.launcher == "LOCAL_RANK")
-    if nnodes > 1 and knows_no_other_node and task.rank == task.local_rank and task.launcher != "torchrun":
+    knows_no_other_node = task.size == local_size or (not task.size and task.is_bare)
+    if nnodes > 1 and knows_no_other_node and task.rank == task.local_rank and not task.has_agent:
         return _joined(situation, task, nnodes)
     node_rank = options.get("node_rank", task.node_rank)
     for flag, stated, known in (("--nnodes", nnodes, task.nnodes), ("--node-rank", node_rank, task.node_rank)):
@@ -59,7 +59,7 @@ def job_of_task(situation: Situation, task: Task) -> Job:
     local_size = task.local_size or 1
     known_size = task.size or Process(situation.env).number("WORLD_SIZE") or (task.nnodes or 0) * local_size
     size = known_size or max(local_size, task.rank + 1)
-    size_is_known = bool(known_size) or task.launcher == "LOCAL_RANK"
+    size_is_known = bool(known_size) or task.is_bare
     nnodes = task.nnodes or -(-size // local_size)
     address, port = master_of_tasks(situation, task, on_one_node=nnodes == 1 and size_is_known)
     if not size_is_known:
@@ -75,7 +75,7 @@ def job_of_task(situation: Situation, task: Task) -> Job:
         master_addr=address,
         master_port=port,
         size_is_known=size_is_known,
-        under_torchrun=task.launcher == "torchrun",
+        under_torchrun=task.has_agent,
     )
 
 

@@ -47,11 +47,11 @@ def _is_shown_own_devices(task: Task, process: Process, topology: Topology) -> b
     """A task sees fewer devices than there are tasks: do they all share those, or has each others?"""
     if not topology.devices:
         return False
-    if task.launcher == "srun" and (on_node := process.number("SLURM_GPUS_ON_NODE")):
-        return on_node > len(topology.devices)
+    if task.devices_on_node:
+        return task.devices_on_node > len(topology.devices)
     _, launcher = process.lineage(task.markers)
     set_for_us = [name for name in VISIBILITY_VARIABLES if name in process.env]
-    return task.launcher == "jsrun" or any(
+    return task.splits_devices or any(
         not launcher or launcher.env.get(name) != process.env[name] for name in set_for_us
     )
 

@@ -10,7 +10,8 @@ from bindlaunch.errors import PlacementError, counted
 from bindlaunch.idlist import format_ids
 from bindlaunch.notes import Notes
 from bindlaunch.options.placement import BindMap, Placement
-from bindlaunch.policies.dealing import Homes, crowd, grouped
+from bindlaunch.policies.dealing import Homes, crowd, grouped, narrowed
+from bindlaunch.policies.mapfile import mapped_cores
 from bindlaunch.policies.shares import Shares
 from bindlaunch.topology.model import Core, Device, Topology
 
@@ -39,14 +40,6 @@ def granted_cores(topology: Topology, placement: Placement) -> list[Core]:
     return cores
 
 
-def narrowed(cores: Sequence[Core], allowed: frozenset[int]) -> list[Core]:
-    return [
-        core if allowed.issuperset(core.cpus) else core._replace(cpus=tuple(cpu for cpu in core.cpus if cpu in allowed))
-        for core in cores
-        if not allowed.isdisjoint(core.cpus)
-    ]
-
-
 def place_cpus(
     topology: Topology, placement: Placement, devices: Sequence[Sequence[Device]], notes: Notes
 ) -> list[Seat]:
@@ -68,8 +61,6 @@ def _seats(placement: Placement, shares: Shares, notes: Notes) -> list[Seat]:
             "--cores-per-rank gives each rank cores of its own", remedy="leave it out, or use --cpu exclusive"
         )
     if isinstance(policy, BindMap):
-        from bindlaunch.policies.mapfile import mapped_cores
-
         return [_seat(mapped_cores(policy, rank, granted), f"from {policy.path}") for rank in range(ranks)]
     attempt = Notes()
     own = shares.exclusive(attempt)

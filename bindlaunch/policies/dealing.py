@@ -176,3 +176,11 @@ def _by_cache(cores: list[Core], sizes: list[int]) -> list[list[Core]]:
             piece += cache[:missing]
             del cache[:missing]
     return pieces
+
+
+def narrowed(cores: Sequence[Core], allowed: frozenset[int]) -> list[Core]:
+    return [
+        core if allowed.issuperset(core.cpus) else core._replace(cpus=tuple(cpu for cpu in core.cpus if cpu in allowed))
+        for core in cores
+        if not allowed.isdisjoint(core.cpus)
+    ]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from bindlaunch.errors import InputError, PlacementError, excerpt
 from bindlaunch.idlist import format_ids, parse_ids
 from bindlaunch.options.placement import BindMap
-from bindlaunch.policies.cpus import narrowed
+from bindlaunch.policies.dealing import narrowed
 from bindlaunch.topology.model import Core
 
 CPU_ARRAYS = ("bind_cpu_cores", "bind_cpu_nodes")

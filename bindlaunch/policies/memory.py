@@ -10,6 +10,7 @@ from bindlaunch.notes import Notes
 from bindlaunch.options.placement import BindMap, Placement
 from bindlaunch.policies.cpus import Seat
 from bindlaunch.policies.dealing import Distances
+from bindlaunch.policies.mapfile import mapped_ids
 from bindlaunch.policies.plan import Memory
 from bindlaunch.topology.model import Topology
 
@@ -23,8 +24,6 @@ def place_memory(topology: Topology, placement: Placement, seats: Sequence[Seat]
     allowed = [node for node in topology.nodes if node.id in topology.grant.memory_nodes and node.memory_bytes != 0]
     usable = frozenset(node.id for node in allowed if not node.device_memory)
     if isinstance(policy, BindMap):
-        from bindlaunch.policies.mapfile import mapped_ids
-
         everything = frozenset(node.id for node in allowed)
         chosen = [mapped_ids(policy, rank, everything, "the memory of nodes") for rank in range(len(seats))]
         policy = "node"

@@ -17,8 +17,9 @@ from bindlaunch.topology.cpus import CPU
 from bindlaunch.topology.model import Grant
 from bindlaunch.topology.probe import probe
 from bindlaunch.topology.processor import read_processor
-from bindlaunch.topology.source import Source, ToolError, command_path
+from bindlaunch.topology.source import Source, command_path
 from bindlaunch.topology.stored import FORMAT, MANIFEST
+from bindlaunch.topology.tools import ToolError
 from bindlaunch.topology.vendors import VENDORS, nvidia
 
 TOP = "machine"
@@ -43,7 +44,7 @@ def capture(source: Source, grant: Grant | None = None) -> bytes:
             nvidia.ask_nvml(recorder)
     for vendor in VENDORS:
         with contextlib.suppress(PlacementError):
-            probe(recorder, {}, vendor)
+            probe(recorder, {}, vendor.name)
     processor = read_processor(source)
     files = {path: _scrubbed(path, text) for path, text in recorder.files.items() if KEPT_FOLDERS.match(path)}
     files.update(dict.fromkeys(recorder.device_files, ""))
@@ -63,7 +64,7 @@ class _Recorder(Source):
         self.files: dict[str, str] = {}
         self.links: dict[str, str] = {}
         self.folders: set[str] = set()
-        self.device_files = {f"dev/{marker}" for _, _, marker in VENDORS.values() if marker in inner.names("dev")}
+        self.device_files = {f"dev/{each.device_file}" for each in VENDORS if each.device_file in inner.names("dev")}
 
     def link_at(self, path: str) -> str | None:
         target = self._inner.link_at(path)

@@ -12,8 +12,7 @@ from bindlaunch.topology.cpus import CPU
 from bindlaunch.topology.nics import ACTIVE, AMAZON, RDMA, SLINGSHOT
 from bindlaunch.topology.numa import NODE
 from bindlaunch.topology.pci import DEVICES, normal_address
-from bindlaunch.topology.probe import NOTES
-from bindlaunch.topology.source import MemorySource, Source
+from bindlaunch.topology.source import NOTES, MemorySource, Source
 from bindlaunch.topology.vendors import kfd, nvidia
 
 MAX_DEPTH = 64

@@ -91,6 +91,19 @@ class Runtime(NamedTuple):
     visibility_variables: tuple[str, ...] = ()
     defaults: tuple[tuple[str, str], ...] = ()  # variables that make its numbering ours
     ascending_only: bool = False
+    synonyms: tuple[tuple[str, str], ...] = ()  # its own names for a rank's variables, each with ours
+
+
+class Accelerators(NamedTuple):
+    """What one vendor has on a machine."""
+
+    devices: tuple[Device, ...] = ()
+    cards: tuple[Location, ...] = ()
+    runtime: Runtime = Runtime()
+    notes: tuple[Message, ...] = ()
+    integrated: bool = False  # all it has is a processor's built-in GPU
+    memory_as_nodes: bool = False  # NUMA nodes without CPUs may be its devices' memory
+    vendor: str = ""
 
 
 class Topology(NamedTuple):
@@ -102,6 +115,7 @@ class Topology(NamedTuple):
     nics: tuple[Nic, ...] = ()
     runtime: Runtime = Runtime()
     messages: tuple[Message, ...] = ()
+    by_vendor: tuple[Accelerators, ...] = ()  # all that were found; the devices above are the first one's
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -12,17 +12,15 @@ from bindlaunch.topology.grant import read_grant
 from bindlaunch.topology.model import Grant, Topology
 from bindlaunch.topology.nics import read_nics
 from bindlaunch.topology.numa import read_nodes
-from bindlaunch.topology.pci import PciTree, bus_order
-from bindlaunch.topology.source import LiveSource, Source
-from bindlaunch.topology.vendors import find_accelerators
-
-NOTES = "notes"  # a capture's own remarks, one a line
+from bindlaunch.topology.pci import PciTree
+from bindlaunch.topology.source import NOTES, LiveSource, Source
+from bindlaunch.topology.vendors import find_accelerators, with_vendor
 
 
 def open_source(path: str | None) -> Source:
     if path is None:
         return LiveSource()
-    from bindlaunch.topology.stored import open_stored
+    from bindlaunch.topology.stored import open_stored  # tarfile and XML would slow down every launch
 
     return open_stored(path)
 
@@ -49,21 +47,9 @@ def probe(source: Source, env: Mapping[str, str], vendor: str | None = None) -> 
     if live:  # the system call works without /proc too
         grant = grant._replace(cpus=grant.cpus & os.sched_getaffinity(0))
     pci = PciTree(source, node_of, node_ids)
-    found = find_accelerators(source, pci, env, vendor)
-    with_cpus = set(node_of.values())
-    if found.memory_as_nodes:
-        nodes = tuple(node._replace(device_memory=node.id not in with_cpus) for node in nodes)
-    cards = {*found.cards, *(device.location for device in found.devices)}
-    return Topology(
-        cores=read_cores(source, online, node_of),
-        nodes=nodes,
-        grant=grant,
-        devices=found.devices,
-        cards=tuple(sorted((card for card in cards if card.pci), key=lambda card: bus_order(card.pci))),
-        nics=read_nics(source, pci),
-        runtime=found.runtime,
-        messages=(*notes, *found.notes),
-    )
+    by_vendor = find_accelerators(source, pci, env, vendor)
+    cores, nics = read_cores(source, online, node_of), read_nics(source, pci)
+    return with_vendor(Topology(cores, nodes, grant, nics=nics, messages=tuple(notes), by_vendor=by_vendor), vendor)
 
 
 def live_grant() -> Grant:

@@ -8,18 +8,12 @@ from collections.abc import Mapping, Sequence
 
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import parse_ids, parse_mask
+from bindlaunch.topology.tools import ToolError, run_tool
 
+NOTES = "notes"  # a capture's own remarks, one a line
 MAX_FILE_BYTES = 4 << 20
 MAX_LINKS = 40
 TOOL_TIMEOUT_S = 20.0
-
-
-class ToolError(Exception):
-    """A vendor's tool gave no answer. The message completes a sentence that begins with the tool's name."""
-
-
-class ToolTimeoutError(ToolError):
-    """The tool hangs, so asking it something else is no use."""
 
 
 class Source:
@@ -176,8 +170,6 @@ class LiveSource(FolderSource):
         return os.access("/" + device_file, os.R_OK | os.W_OK)
 
     def output(self, name: Sequence[str], argv: Sequence[str] | None = None) -> str:
-        from bindlaunch.topology.tools import run_tool
-
         return run_tool(argv or name, TOOL_TIMEOUT_S)
 
 

@@ -5,16 +5,23 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import subprocess
 from collections.abc import Sequence
-
-from bindlaunch.topology.source import ToolError, ToolTimeoutError
 
 # Where Ascend's driver puts npu-smi and hccn_tool; batch jobs often lack these on their PATH.
 VENDOR_FOLDERS = ("/usr/local/sbin", "/usr/local/bin", "/usr/local/Ascend/driver/tools")
 
 
+class ToolError(Exception):
+    """A vendor's tool gave no answer. The message completes a sentence that begins with the tool's name."""
+
+
+class ToolTimeoutError(ToolError):
+    """The tool hangs, so asking it something else is no use."""
+
+
 def run_tool(argv: Sequence[str], timeout_s: float) -> str:
+    import subprocess  # most launches run no tool
+
     search = os.pathsep.join([os.environ.get("PATH", os.defpath), *VENDOR_FOLDERS])
     try:
         tool = subprocess.Popen(

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from bindlaunch.topology.source import LiveSource, ToolError, ToolTimeoutError
-from bindlaunch.topology.tools import run_tool
+from bindlaunch.topology.source import LiveSource
+from bindlaunch.topology.tools import ToolError, ToolTimeoutError, run_tool
 from bindlaunch.topology.vendors.nvidia import ask_nvml
 from tests.support.machines import Machine, buses, four_gpus, gh200, gpu_uuid
 from tests.support.running import write

@@ -1,85 +1,74 @@
-"""Accelerators. Each vendor has a module with `discover(search) -> Found` and a row in VENDORS."""
+"""Accelerators. A vendor is one module with one record, which is listed here."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from importlib import import_module
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from bindlaunch.errors import PlacementError
 from bindlaunch.notes import Message, warning
-from bindlaunch.topology.model import Device, Location, Runtime
-from bindlaunch.topology.pci import VGA, Card, PciTree
+from bindlaunch.topology.model import Accelerators, Topology
+from bindlaunch.topology.pci import VGA, Card, PciTree, bus_order
 from bindlaunch.topology.source import Source
+from bindlaunch.topology.vendors import ascend, kfd, nvidia
+from bindlaunch.topology.vendors.model import Search
 
-# name: (module, PCI vendor id, a file in /dev that shows the driver where the PCI bus is hidden)
-VENDORS = {
-    "nvidia": ("nvidia", 0x10DE, "nvidiactl"),
-    "amd": ("kfd", 0x1002, "kfd"),
-    "hygon": ("kfd", 0x1D94, "mkfd"),
-    "ascend": ("ascend", 0x19E5, "davinci_manager"),
-}
-VISIBILITY_VARIABLES = (
-    "CUDA_VISIBLE_DEVICES",
-    "ROCR_VISIBLE_DEVICES",
-    "HIP_VISIBLE_DEVICES",
-    "ASCEND_RT_VISIBLE_DEVICES",
-)
+VENDORS = (nvidia.NVIDIA, kfd.AMD, kfd.HYGON, ascend.ASCEND)
+VISIBILITY_VARIABLES = tuple(dict.fromkeys(name for vendor in VENDORS for name in vendor.visibility_variables))
 # Cards that a virtual machine or a display-only driver has taken.
 FOREIGN_DRIVERS = ("vfio-pci", "pci-stub", "nouveau", "radeon")
 
 
-class Search(NamedTuple):
-    vendor: str
-    source: Source
-    pci: PciTree
-    cards: Sequence[Card]  # this vendor's, in bus order
-    env: Mapping[str, str]
-
-
-class Found(NamedTuple):
-    devices: tuple[Device, ...] = ()
-    cards: tuple[Location, ...] = ()
-    runtime: Runtime = Runtime()
-    notes: tuple[Message, ...] = ()
-    integrated: bool = False  # all it has is a processor's built-in GPU
-    memory_as_nodes: bool = False  # NUMA nodes without CPUs may be its devices' memory
-
-
-def find_accelerators(source: Source, pci: PciTree, env: Mapping[str, str], wanted: str | None) -> Found:
-    """Return one vendor's devices: those asked for, or the likeliest to be meant for computing."""
+def find_accelerators(
+    source: Source, pci: PciTree, env: Mapping[str, str], wanted: str | None
+) -> tuple[Accelerators, ...]:
+    """Return each vendor's devices, or only the wanted one's. The likeliest to be meant for computing come first."""
     if wanted == "none":
-        return Found()
-    cards = _in_service(pci.cards())
-    device_files = source.names("dev")
-    results: dict[str, Found] = {}
-    for vendor, (module, vendor_id, device_file) in VENDORS.items():
-        own = [card for card in cards if card.vendor_id == vendor_id]
-        if wanted in (None, vendor) and (
-            own or device_file in device_files or source.is_folder(f"proc/driver/{vendor}")
+        return ()
+    cards, device_files, results = _in_service(pci.cards()), source.names("dev"), []
+    for vendor in VENDORS:
+        own = [card for card in cards if card.vendor_id == vendor.pci_id]
+        if wanted in (None, vendor.name) and (
+            own or vendor.device_file in device_files or source.is_folder(f"proc/driver/{vendor.name}")
         ):
-            results[vendor] = import_module(f"{__name__}.{module}").discover(Search(vendor, source, pci, own, env))
+            results.append(vendor.discover(Search(vendor.name, source, pci, own, env))._replace(vendor=vendor.name))
     headless = {card.address for card in cards if card.pci_class != VGA}
 
-    def merit(vendor: str) -> tuple[bool, bool, bool, int, bool]:
-        found = results[vendor]
+    def merit(found: Accelerators) -> tuple[bool, bool, bool, int, bool]:
         real = bool(found.devices or found.cards) and not found.integrated
         computes = any(card.pci in headless for card in found.cards)
         # Notes cast doubt on devices that were found, and explain why none was.
         return real, bool(found.devices), computes, len(found.devices), bool(found.notes) != bool(found.devices)
 
-    ranked = sorted(results, key=merit, reverse=True)
-    best = results[ranked[0]] if ranked else Found()
-    if wanted and not best.devices:
-        cause = f" ({best.notes[0]})" if best.notes else ""
+    return tuple(sorted(results, key=merit, reverse=True))
+
+
+def with_vendor(topology: Topology, wanted: str | None) -> Topology:
+    """Return the machine with the wanted vendor's devices in use, or else the likeliest one's."""
+    kept = tuple(found for found in topology.by_vendor if wanted in (None, found.vendor))
+    chosen = kept[0] if kept else Accelerators()
+    if wanted not in (None, "none") and not chosen.devices:
+        cause = f" ({chosen.notes[0]})" if chosen.notes else ""
         raise PlacementError(f"--vendor {wanted}: no such device can be used{cause}", remedy="see `bindlaunch topo`")
-    others = [vendor for vendor in ranked[1:] if results[vendor].devices and not results[vendor].integrated]
-    if others:
-        note = warning(
-            f"using the {ranked[0]} devices, not the {' or '.join(others)} ones", remedy="choose with --vendor"
-        )
-        best = best._replace(notes=(*best.notes, note))
-    return best
+    cards = {*chosen.cards, *(device.location for device in chosen.devices)}
+    with_cpus, outdated = {core.node for core in topology.cores}, _notes(topology.by_vendor)
+    return topology._replace(
+        nodes=tuple(
+            node._replace(device_memory=chosen.memory_as_nodes and node.id not in with_cpus) for node in topology.nodes
+        ),
+        devices=chosen.devices,
+        cards=tuple(sorted((card for card in cards if card.pci), key=lambda card: bus_order(card.pci))),
+        runtime=chosen.runtime,
+        messages=(*(message for message in topology.messages if message not in outdated), *_notes(kept)),
+        by_vendor=kept,
+    )
+
+
+def _notes(ranked: tuple[Accelerators, ...]) -> tuple[Message, ...]:
+    if not ranked:
+        return ()
+    others = " or ".join(found.vendor for found in ranked[1:] if found.devices and not found.integrated)
+    choice = warning(f"using the {ranked[0].vendor} devices, not the {others} ones", remedy="choose with --vendor")
+    return (*ranked[0].notes, choice) if others else ranked[0].notes
 
 
 def _in_service(cards: list[Card]) -> list[Card]:

@@ -11,19 +11,22 @@ from collections import Counter
 
 from bindlaunch.idlist import numbered, whole_number
 from bindlaunch.notes import Message, warning
-from bindlaunch.topology.model import Device, Location, Runtime
+from bindlaunch.topology.model import Accelerators, Device, Location, Runtime
 from bindlaunch.topology.pci import ACCELERATOR, VGA, Card
-from bindlaunch.topology.source import Source, ToolError, ToolTimeoutError
-from bindlaunch.topology.vendors import Found, Search
+from bindlaunch.topology.source import Source
+from bindlaunch.topology.tools import ToolError, ToolTimeoutError
+from bindlaunch.topology.vendors.model import Search, Vendor
 from bindlaunch.topology.vendors.npu_smi import Chip, parse_affinities, parse_board, parse_info, parse_mapping
 from bindlaunch.topology.vendors.visibility import cut_short
 
 VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
-RUNTIME = Runtime((VARIABLE,), ascending_only=True)
+RUNTIME = Runtime(
+    (VARIABLE,), ascending_only=True, synonyms=(("ASCEND_DEVICE_ID", "DEVICE_ID"), ("DEVICE_NUM", "LOCAL_WORLD_SIZE"))
+)
 MODELS = {0xD100: "310", 0xD500: "310P", 0xD801: "910", 0xD802: "910B", 0xD803: "910C", 0xD806: "950"}
 
 
-def discover(search: Search) -> Found:
+def discover(search: Search) -> Accelerators:
     source, notes = search.source, list[Message]()
     cards = [
         card
@@ -35,7 +38,7 @@ def discover(search: Search) -> Found:
     if not files and (not cards or source.is_folder("dev")):
         if cards and not any(card.driver for card in cards):
             notes.append(warning("no Ascend driver is loaded, so the NPUs on the bus cannot be used"))
-        return Found((), tuple(locations.values()), RUNTIME, tuple(notes))
+        return Accelerators((), tuple(locations.values()), RUNTIME, tuple(notes))
     try:
         chips = _ask(source, files, notes)
     except ToolError as error:
@@ -63,7 +66,7 @@ def discover(search: Search) -> Found:
         devices.append(
             Device(len(devices), search.vendor, location, str(logical_id), chip.model, chip.physical_id, part, parts)
         )
-    return Found(tuple(devices), tuple(locations.values()), RUNTIME, tuple(notes))
+    return Accelerators(tuple(devices), tuple(locations.values()), RUNTIME, tuple(notes))
 
 
 def _ask(source: Source, files: list[int], notes: list[Message]) -> list[Chip]:
@@ -136,3 +139,6 @@ def _visible(value: str, count: int) -> list[int]:
         if digits != entry:  # the runtime stops at any other character, so 0-3 is device 0
             break
     return kept
+
+
+ASCEND = Vendor("ascend", 0x19E5, "davinci_manager", (VARIABLE,), discover)

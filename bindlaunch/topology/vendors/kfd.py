@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 from bindlaunch.idlist import numbered, whole_number
 from bindlaunch.notes import Message, warning
-from bindlaunch.topology.model import Device, Runtime
+from bindlaunch.topology.model import Accelerators, Device, Runtime
 from bindlaunch.topology.pci import DEVICES, VGA, Card
 from bindlaunch.topology.source import Source
-from bindlaunch.topology.vendors import VENDORS, Found, Search
+from bindlaunch.topology.vendors.model import Search, Vendor
 from bindlaunch.topology.vendors.visibility import by_uuid, cut_short
 
+PCI_IDS = {"amd": 0x1002, "hygon": 0x1D94}
 NODES = "sys/class/kfd/kfd/topology/nodes"
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 SERVER_VGA_CHIPS = (0x4752, 0x5159, 0x515E)  # Rage XL, Radeon 7000, ES1000
@@ -39,8 +40,8 @@ class Gpu(NamedTuple):
     integrated: bool = False
 
 
-def discover(search: Search) -> Found:
-    vendor_id, notes = VENDORS[search.vendor][1], list[Message]()
+def discover(search: Search) -> Accelerators:
+    vendor_id, notes = PCI_IDS[search.vendor], list[Message]()
     cards = [card for card in search.cards if card.device_id not in SERVER_VGA_CHIPS]
     if search.source.is_folder(NODES):
         gpus = _from_kfd(search)
@@ -71,7 +72,7 @@ def discover(search: Search) -> Found:
     # PyTorch reads CUDA_VISIBLE_DEVICES beside HIP's variable, so an inherited one must say the same.
     runtime = Runtime((HIP, CUDA) if CUDA in search.env else (HIP,))
     integrated = bool(ours) and all(gpu.integrated for gpu in ours)
-    return Found(
+    return Accelerators(
         tuple(devices), tuple(map(search.pci.locate, addresses)), runtime, tuple(notes if ours else ()), integrated
     )
 
@@ -155,3 +156,7 @@ def _hip_filter(value: str, uuids: list[str | None]) -> list[int]:
         if number not in kept:
             kept.append(number)
     return kept
+
+
+AMD = Vendor("amd", PCI_IDS["amd"], "kfd", (ROCR, HIP, CUDA), discover)
+HYGON = Vendor("hygon", PCI_IDS["hygon"], "mkfd", (ROCR, HIP, CUDA), discover)

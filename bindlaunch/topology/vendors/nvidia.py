@@ -10,10 +10,11 @@ from typing import NamedTuple
 from bindlaunch.errors import counted
 from bindlaunch.idlist import numbered, whole_number
 from bindlaunch.notes import Message, warning
-from bindlaunch.topology.model import Device, Runtime
+from bindlaunch.topology.model import Accelerators, Device, Runtime
 from bindlaunch.topology.pci import GPU_3D, VGA, bus_order, normal_address
-from bindlaunch.topology.source import Source, ToolError
-from bindlaunch.topology.vendors import Found, Search
+from bindlaunch.topology.source import Source
+from bindlaunch.topology.tools import ToolError
+from bindlaunch.topology.vendors.model import Search, Vendor
 from bindlaunch.topology.vendors.visibility import by_uuid, cut_short
 
 DRIVER = "proc/driver/nvidia"
@@ -30,7 +31,7 @@ class Gpu(NamedTuple):
     slices: tuple[str, ...] = ()  # the UUIDs of its MIG devices
 
 
-def discover(search: Search) -> Found:
+def discover(search: Search) -> Accelerators:
     source, notes = search.source, list[Message]()
     on_bus = [card.address for card in search.cards if card.pci_class in (VGA, GPU_3D)]
     addresses = sorted({*on_bus, *source.names(f"{DRIVER}/gpus")}, key=bus_order)
@@ -57,7 +58,7 @@ def discover(search: Search) -> Found:
             )
         )
     cards = tuple(search.pci.locate(gpu.address) for gpu in gpus)
-    return Found(tuple(devices), cards, RUNTIME, tuple(notes), memory_as_nodes=bool(gpus))
+    return Accelerators(tuple(devices), cards, RUNTIME, tuple(notes), memory_as_nodes=bool(gpus))
 
 
 def _from_procfs(source: Source, address: str) -> Gpu:
@@ -168,3 +169,6 @@ def _match(entry: str, gpus: list[Gpu]) -> tuple[int | str, Gpu, int] | None:
     digits = re.match(r"\+?([0-9]{1,9})", entry)  # the driver reads entries as strtoul does
     position = int(digits[1]) if digits else len(gpus)
     return (position, gpus[position], 0) if position < len(gpus) else None
+
+
+NVIDIA = Vendor("nvidia", 0x10DE, "nvidiactl", (VARIABLE,), discover)

@@ -1,0 +1,26 @@
+"""What a vendor's module is given, and the one record with which it describes itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from bindlaunch.topology.model import Accelerators
+from bindlaunch.topology.pci import Card, PciTree
+from bindlaunch.topology.source import Source
+
+
+class Search(NamedTuple):
+    vendor: str
+    source: Source
+    pci: PciTree
+    cards: Sequence[Card]  # this vendor's, in bus order
+    env: Mapping[str, str]
+
+
+class Vendor(NamedTuple):
+    name: str
+    pci_id: int
+    device_file: str  # in /dev; it shows the driver where the PCI bus is hidden
+    visibility_variables: tuple[str, ...]  # all that its runtime reads
+    discover: Callable[[Search], Accelerators]
