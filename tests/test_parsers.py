@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from bindlaunch.ascend.hccn import parse_hccn_conf
 from bindlaunch.ascend.reader import parse_table
 from bindlaunch.ascend.writer import merged, table_text
-from bindlaunch.cli.parser import split
-from bindlaunch.cli.run import run_command
+from bindlaunch.cli.parser import split_with_click
+from bindlaunch.cli.run import LAUNCH_OPTIONS, run_command
+from bindlaunch.cli.words import split_if_plain
 from bindlaunch.context.detect import detect
 from bindlaunch.context.hostlist import count_at, hosts
 from bindlaunch.context.model import Process
@@ -26,7 +27,6 @@ from bindlaunch.jobs.jobfile import parse_job_file
 from bindlaunch.jobs.sweep.arguments import arguments, shell_line
 from bindlaunch.jobs.sweep.description import describe
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS
-from bindlaunch.options.launch import OPTIONS
 from bindlaunch.policies.mapfile import CPU_ARRAYS, parse_map
 from bindlaunch.report.machine import machine_matrix, machine_tree
 from bindlaunch.report.picture import picture
@@ -138,8 +138,8 @@ def test_text_formats(parse, samples, data):
     )
 )
 def test_the_shortcut_past_click_reads_a_line_as_click_does(words):
-    if plain := run_command.split_if_plain(words):
-        given, rest = split(run_command, words, "run")
+    if plain := split_if_plain(run_command, words):
+        given, rest = split_with_click(run_command, words, "run")
         assert plain == (given, list(rest))
 
 
@@ -149,7 +149,7 @@ def test_any_bytes_are_text_or_are_refused(data):
         assert "\r" not in decode(data, "file")
 
 
-@pytest.mark.parametrize("options", [OPTIONS, SWEEP_OPTIONS, SLURM_OPTIONS])
+@pytest.mark.parametrize("options", [LAUNCH_OPTIONS, SWEEP_OPTIONS, SLURM_OPTIONS])
 @given(text=damaged("1h30m", "2-03:00:00", "nproc=unlimited", "[::1]:80", "0:1,1:2", "USR1@60", "a=(b+)", "64G", "1:4"))
 def test_option_values(options, text):
     for option in options.values():

@@ -9,21 +9,31 @@ import sys
 from collections.abc import Sequence
 
 from bindlaunch import processes
-from bindlaunch.context.model import MAX_LOCAL_RANKS, Task
+from bindlaunch.context.model import LOOPBACK, MAX_LOCAL_RANKS, Task
 from bindlaunch.errors import InputError, LaunchError
 from bindlaunch.idlist import format_ids
 from bindlaunch.launch.process import kernel
 from bindlaunch.messages import say
 from bindlaunch.options import values
-from bindlaunch.options.launch import MACHINE, PLACEMENT, as_given
-from bindlaunch.planning.launch import prepare
+from bindlaunch.options.declaration import (
+    as_given,
+    given_by,
+    options_of,
+    read,
+    without,
+)
+from bindlaunch.options.launch import LaunchOptions, Nodes
+from bindlaunch.options.placement import Machine, Placement
+from bindlaunch.planning.host import Host, host_with, usable_topology
 from bindlaunch.planning.membership import TaskCountError
-from bindlaunch.policies.environment import BEFORE_BINDING, PLANNED_CPUS, PLANNED_DEVICES
-from bindlaunch.policies.plan import RankPlan
+from bindlaunch.planning.observe import observe
+from bindlaunch.planning.plan import plan
+from bindlaunch.planning.reserve import reserve
+from bindlaunch.policies.plan import BEFORE_BINDING, PLANNED_CPUS, PLANNED_DEVICES, RankPlan
 from bindlaunch.processes import require_linux
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
 
-_OPTIONS = {option.name: option for option in (*PLACEMENT, *MACHINE) if option.name not in ("nproc_per_node", "binder")}
+_OPTIONS = without(options_of(Placement, Machine), given_by(Placement(nproc_per_node=1, binder="taskset")))
 # Rank numbers and addresses are left to whatever started the process.
 _BINDING_VARIABLES = (
     *VISIBILITY_VARIABLES, PLANNED_CPUS, PLANNED_DEVICES, "CUDA_DEVICE_ORDER", "DEVICE_ID", "OMP_NUM_THREADS",
@@ -37,16 +47,25 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
     Without the two numbers, they are taken from srun, mpirun, torchrun or LOCAL_RANK; with none of those it is alone.
     """
     require_linux()
-    given, task = as_given(options, _OPTIONS), None
+    wanted, task = read(LaunchOptions, as_given(options, _OPTIONS)), None
     if local_size is not None:
         local_size = _count("local_size", local_size, 1, MAX_LOCAL_RANKS)
-        given["nproc_per_node"] = str(local_size)
     if local_rank is not None:
         local_rank = _count("local_rank", local_rank, 0, (local_size or MAX_LOCAL_RANKS) - 1)
         task = Task("the caller", (), local_rank, local_rank, local_size, local_size, nnodes=1)
     _undo_binding()
+    # The rank's numbers and its master will not be used, so they need not be found.
+    wanted = wanted._replace(
+        placement=wanted.placement._replace(nproc_per_node=local_size), nodes=Nodes(master_addr=LOOPBACK)
+    )
+    topology = usable_topology(wanted.machine)
+    host = (
+        Host(topology, task, "rank", rank_table=os.environ.get("RANK_TABLE_FILE"))
+        if task
+        else host_with(topology, wanted, "rank")._replace(defaults=LaunchOptions())
+    )
     try:
-        launch = prepare(given, (), as_task=True, task=task, only_binding=True)
+        launch = reserve(plan(observe(wanted, (), host)))
     except TaskCountError as error:
         raise InputError(error.message.text, remedy="give bind both local_rank and local_size") from None
     for warning in launch.warnings:
@@ -58,7 +77,7 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
     if rank.memory.policy != "off":
         kernel.memory_policy_setter(*rank.memory)()
         with contextlib.suppress(OSError):  # pages that cannot move still work where they are
-            kernel.move_pages(launch.topology.grant.memory_nodes - set(rank.memory.nodes), rank.memory.nodes)
+            kernel.move_pages(topology.grant.memory_nodes - set(rank.memory.nodes), rank.memory.nodes)
     os.environ.update({**changes, BEFORE_BINDING: json.dumps(before)})
     torch = sys.modules.get("torch")
     if torch and "OMP_NUM_THREADS" in changes:  # it read the variable when it was imported

@@ -14,57 +14,75 @@ from collections.abc import Sequence
 from bindlaunch.errors import BindlaunchError, InputError, LaunchError
 from bindlaunch.idlist import format_ids
 from bindlaunch.launch.process import kernel
-from bindlaunch.launch.process.binding import feasible
 from bindlaunch.launch.process.status import exit_status
 from bindlaunch.messages import say
-from bindlaunch.options.launch import OPTIONS, as_given, parse
+from bindlaunch.options.declaration import (
+    as_given,
+    as_word,
+    given_by,
+    options_of,
+    read,
+    without,
+)
+from bindlaunch.options.launch import WITHOUT_WAITING, LaunchOptions
+from bindlaunch.options.placement import Machine
+from bindlaunch.options.rules import settled_supervision
 from bindlaunch.options.supervision import Supervision
-from bindlaunch.planning.launch import prepare
-from bindlaunch.planning.observe import read_topology
-from bindlaunch.planning.request import check_supervision, supervision_from
+from bindlaunch.planning.host import described_host, described_topology, host_with, this_host
+from bindlaunch.planning.job import check_supervision
+from bindlaunch.planning.observe import observe
+from bindlaunch.planning.plan import plan as plan_launch
+from bindlaunch.planning.reserve import made_ready, reserve
 from bindlaunch.policies.plan import Plan
 from bindlaunch.processes import require_linux
 from bindlaunch.topology.model import Topology
 from bindlaunch.topology.probe import live_grant
+from bindlaunch.topology.vendors import with_vendor
 
-_RUN_OPTIONS = {name: OPTIONS[name] for name in Supervision._fields if name not in ("stage", "detach")}
-_PLAN_OPTIONS = {name: option for name, option in OPTIONS.items() if name not in Supervision._fields}
+_RUN_OPTIONS = without(options_of(Supervision), given_by(Supervision(detach=True)))
+_PLAN_OPTIONS = without(options_of(LaunchOptions), options_of(Supervision))
 
 
 def probe(topology: str | os.PathLike[str] | None = None, *, vendor: str | None = None) -> Topology:
     """Describe this machine, or the one in a capture or hwloc XML file."""
     require_linux()
-    return read_topology(parse(as_given({"topology": topology, "vendor": vendor})), os.environ, to_launch=False)
+    return described_topology(read(Machine, as_given({"topology": topology, "vendor": vendor}, _PLAN_OPTIONS)))
 
 
 def make_plan(
-    command: Sequence[str | os.PathLike[str]] = (),
+    command: Sequence[str | bytes | os.PathLike[str]] = (),
     *,
     topology: Topology | str | os.PathLike[str] | None = None,
     **options: object,
 ) -> Plan:
     """Plan this node's ranks. With a command and no topology the plan is ready to run, and holds a free port."""
     require_linux()
-    if isinstance(command, (str, os.PathLike)):
-        raise InputError("the command is a list of words", remedy=f"write [{str(command)!r}]")
-    machine = topology if isinstance(topology, Topology) else None
-    given = as_given({**options, "topology": None if machine else topology}, _PLAN_OPTIONS)
-    return prepare(given, list(map(str, command)), to_launch=bool(command) and topology is None, topology=machine).plan
+    if isinstance(command, (str, bytes, os.PathLike)):
+        raise InputError("the command is a list of words", remedy=f"write [{as_word(command)!r}]")
+    probed, words = topology if isinstance(topology, Topology) else None, list(map(as_word, command))
+    given = as_given({**options, "topology": None if probed else topology}, _PLAN_OPTIONS)
+    if words and topology is None:
+        wanted = read(LaunchOptions, given)
+        return reserve(plan_launch(observe(wanted, words, this_host(wanted)))).plan
+    wanted = read(LaunchOptions, {**WITHOUT_WAITING, **given})
+    if probed and wanted.machine.vendor:
+        probed = with_vendor(probed, wanted.machine.vendor)
+    return plan_launch(observe(wanted, words, host_with(probed, wanted) if probed else described_host(wanted))).plan
 
 
 def run(plan: Plan, **options: object) -> int:
     """Start the plan's ranks, supervise them, and return the status that the command line would."""
     if not isinstance(plan, Plan):
         raise InputError("run takes a plan", remedy="make one with make_plan(command)")
-    supervision = supervision_from(parse(as_given(options, _RUN_OPTIONS)), os.environ)
-    check_supervision(supervision, plan)
+    supervision = settled_supervision(read(Supervision, as_given(options, _RUN_OPTIONS)), os.environ)
+    check_supervision(supervision, int(plan.ranks[0].env["LOCAL_WORLD_SIZE"]), plan.world_size > len(plan.ranks))
     if not plan.ranks[0].argv:
         raise InputError("this plan has no command", remedy="give make_plan one")
     if foreign := {cpu for rank in plan.ranks for cpu in rank.cpus} - live_grant().cpuset:
         raise LaunchError(
             f"the plan has CPUs {format_ids(foreign)}, which this process may not use", remedy="plan for this machine"
         )
-    plan = feasible(plan, memory_was_asked_for=plan.ranks[0].memory.policy not in ("preferred", "local"))
+    plan = made_ready(plan, memory_was_asked_for=plan.ranks[0].memory.policy not in ("preferred", "local"))
     for warning in plan.warnings:
         say(warning)
     # A launcher takes over its process's signals and children, so it gets a process of its own.

@@ -21,7 +21,6 @@ from bindlaunch.userfile import holds_data, read_text, replace
 
 HCCN_CONF = "/etc/hccn.conf"
 TABLE_POLL_S = 0.5
-AUTO_IS_FOR_ONE_SERVER = "--rank-table auto is for one server; run `bindlaunch ranktable new` on each, then `merge`"
 
 
 def read_table(path: str, wait_s: float = 0.0) -> RankTable:

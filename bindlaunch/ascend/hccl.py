@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.idlist import whole_number
+from bindlaunch.topology.model import Device
+from bindlaunch.topology.vendors.ascend import ASCEND
 
 CONNECT_TIMEOUTS_S = range(120, 7201)
 FIRST_PORT, PORTS_PER_JOB, PORT_RANGES = 60000, 32, 128
+
+
+def npu_ids(devices: Iterable[Device]) -> list[int]:
+    return [device.physical_id or 0 for device in npus(devices)]
+
+
+def npus(devices: Iterable[Device]) -> list[Device]:
+    return [device for device in devices if device.vendor == ASCEND.name]
 
 
 def shared_port_range(lowest: Mapping[str, int]) -> int:

@@ -36,10 +36,10 @@ def command_help(name: str, command: Command) -> str:
     parts = [f"Usage: bindlaunch {name} {command.usage}", cleandoc(command.action.__doc__ or "")]
     for title, options in command.sections.items():
         lines = [f"{title}:"]
-        for option in (option for option in options if option.help):
+        for option in (option for option in options.values() if option.help):
             spellings = ", ".join([*(alias for alias in option.aliases if len(alias) == 2), option.flag])
             lines.append(f"  {f'{spellings} {option.metavar}':{HELP_COLUMN}}{option.help}")
-        if bare := " ".join(option.flag for option in options if not option.help):
+        if bare := " ".join(option.flag for option in options.values() if not option.help):
             lines.append(fill(bare, WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False))
         parts.append("\n".join(lines))
     return "\n\n".join([*parts, "Examples:\n" + indent(command.examples, "  ")])

@@ -55,6 +55,6 @@ def _run(arguments: Sequence[str]) -> int:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
-    from bindlaunch.cli.root import dispatch
+    from bindlaunch.cli.root import dispatch  # only now is a Ctrl-C during the imports handled
 
     return dispatch(list(arguments))

@@ -1,33 +1,36 @@
 """`plan`."""
 
-from __future__ import annotations
-
 import json
 import sys
 from collections.abc import Sequence
+from typing import Annotated, Literal, NamedTuple
 
-from bindlaunch.cli.command import Command, without
-from bindlaunch.cli.run import VERBOSE
-from bindlaunch.options.launch import OPTIONS, SECTIONS, Given, format_option, parse_own
-from bindlaunch.planning.launch import prepare
+from bindlaunch.cli.command import Command
+from bindlaunch.cli.run import LAUNCH_OPTIONS, PLACEMENT_OPTIONS
+from bindlaunch.options.declaration import FORMAT, Given, options_of, read
+from bindlaunch.options.launch import WITHOUT_WAITING, LaunchOptions
+from bindlaunch.planning.host import described_host
+from bindlaunch.planning.observe import observe
+from bindlaunch.planning.plan import plan
 from bindlaunch.policies.document import plan_document
+from bindlaunch.report.picture import picture
 from bindlaunch.report.plan import plan_notes, plan_script, plan_table
 
-FORMAT = format_option("table", "json", "shell", "svg")
+
+class View(NamedTuple):
+    format: Annotated[Literal["table", "json", "shell", "svg"], FORMAT] = "table"
 
 
-def plan(given: Given, target: Sequence[str]) -> int:
+def show_plan(given: Given, target: Sequence[str]) -> int:
     """Show what `run` would do, and start nothing. All its options are taken."""
-    style = parse_own(given, [FORMAT]).get("format", "table")
-    launch = prepare(without(given, [FORMAT, VERBOSE]), target, to_launch=False)
+    style, options = read(View, given).format, read(LaunchOptions, {**WITHOUT_WAITING, **given})
+    launch = plan(observe(options, target, described_host(options)))
     if style == "json":
         text = json.dumps(plan_document(launch.plan)) + "\n"
     elif style == "shell":
         text = plan_script(launch.plan)
     elif style == "svg":
-        from bindlaunch.report.picture import picture
-
-        text = picture(launch.topology, launch.plan)
+        text = picture(launch.observed.host.topology, launch.plan)
     else:
         text = plan_table(launch.plan) + plan_notes(launch.plan)
     sys.stdout.write(text)
@@ -35,10 +38,10 @@ def plan(given: Given, target: Sequence[str]) -> int:
 
 
 plan_command = Command(
-    plan,
+    show_plan,
     "[OPTIONS] [TARGET [ARGS...]]",
-    {"Output": [FORMAT], "Placement": SECTIONS["Placement"]},
+    {"Output": options_of(View), "Placement": PLACEMENT_OPTIONS},
     "bindlaunch plan --nproc_per_node 8 --ib single\n"
     "bindlaunch plan --topology node.tar.gz --nproc_per_node auto --format svg > plan.svg",
-    also={**OPTIONS, "verbose": VERBOSE},
+    also=LAUNCH_OPTIONS,
 )

@@ -10,8 +10,9 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from bindlaunch import __version__
-from bindlaunch.cli.command import Command
+from bindlaunch.cli.command import HELP, Command
 from bindlaunch.cli.registry import COMMANDS, load
+from bindlaunch.cli.words import split
 from bindlaunch.errors import REFUSED, InputError, LaunchError, suggestion
 from bindlaunch.messages import encoded
 
@@ -21,7 +22,7 @@ HELP_FLAGS = ("-h", "--help")
 
 def dispatch(arguments: Sequence[str]) -> int:
     if instruction := os.environ.get(COMPLETION_VARIABLE):
-        from bindlaunch.cli.parser import complete
+        from bindlaunch.cli.completion import complete
 
         return complete(COMPLETION_VARIABLE, instruction)
     if not arguments:
@@ -40,7 +41,7 @@ def dispatch(arguments: Sequence[str]) -> int:
         _keep_users_bytes()
     found = load(name)
     try:
-        return found.run(name, rest) if isinstance(found, Command) else _run_one_of(found, name, rest)
+        return _run(found, name, rest) if isinstance(found, Command) else _run_one_of(found, name, rest)
     except LaunchError as error:
         if error.status != REFUSED and first not in COMMANDS and (hint := suggestion(first, list(COMMANDS))):
             remedy = ", or, ".join(filter(None, (error.message.remedy, f"for a command, {hint}")))
@@ -48,10 +49,20 @@ def dispatch(arguments: Sequence[str]) -> int:
         raise
 
 
+def _run(command: Command, name: str, arguments: Sequence[str]) -> int:
+    given, words = split(command, arguments, name)
+    if HELP.name not in given:
+        return command.action(given, words)
+    from bindlaunch.cli.help import command_help
+
+    print(command_help(name, command))
+    return 0
+
+
 def _run_one_of(commands: Mapping[str, Command], name: str, arguments: Sequence[str]) -> int:
     verb = arguments[0] if arguments else ""
     if verb in commands:
-        return commands[verb].run(f"{name} {verb}", arguments[1:])
+        return _run(commands[verb], f"{name} {verb}", arguments[1:])
     if verb not in HELP_FLAGS:
         hint = suggestion(verb, list(commands)) or f"see `bindlaunch {name} --help`"
         raise InputError(f"`{name}` must be followed by one of {', '.join(commands)}", remedy=hint)

@@ -1,51 +1,69 @@
 """`run` and `exec`."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Sequence
+from typing import Annotated, NamedTuple
 
-from bindlaunch.cli.command import Command, require_target, without
+from bindlaunch.cli.command import Command, documented, require_target
 from bindlaunch.launch.execute import become, supervise
 from bindlaunch.messages import say
-from bindlaunch.options.launch import OPTIONS, OUTPUT, SECTIONS, Given, Option
-from bindlaunch.planning.launch import prepare
+from bindlaunch.options.declaration import Given, Option, options_of, read, without
+from bindlaunch.options.launch import Ascend, Folders, LaunchOptions, Nodes, Program
+from bindlaunch.options.placement import Machine, Placement
+from bindlaunch.options.supervision import Output, Supervision
+from bindlaunch.planning.host import Role, this_host
+from bindlaunch.planning.observe import observe
+from bindlaunch.planning.plan import plan
+from bindlaunch.planning.reserve import reserve
+from bindlaunch.report.plan import plan_table
 
-VERBOSE = Option("verbose", help="print the plan first", aliases=("-v",))
+
+class Verbosity(NamedTuple):
+    verbose: Annotated[bool, Option(help="print the plan first", aliases=("-v",))] = False
 
 
 def run(given: Given, target: Sequence[str]) -> int:
     """Start this node's ranks, bind each next to its device, and supervise them.
     TARGET is script.py, -m module, or a program. Options take dashes or underscores;
     the first value shown is the default."""
-    return _launch(given, target, as_task=False)
+    return _launch(given, target, "node")
 
 
 def exec_(given: Given, target: Sequence[str]) -> int:
     """Bind this one task of srun, mpirun or torchrun, set its rank variables, and
     become COMMAND. The other options of `bindlaunch run` are taken too."""
-    return _launch(given, target, as_task=True)
+    return _launch(given, target, "rank")
 
 
-def _launch(given: Given, target: Sequence[str], as_task: bool) -> int:
+def _launch(given: Given, target: Sequence[str], role: Role) -> int:
     require_target(target)
-    launch = prepare(without(given, [VERBOSE]), target, as_task=as_task)
-    if "verbose" in given:
-        from bindlaunch.report.plan import plan_table
-
-        sys.stderr.write(plan_table(launch.plan, heading=launch.speaks))
+    options = read(LaunchOptions, given)
+    launch = reserve(plan(observe(options, target, this_host(options, role))))
+    if read(Verbosity, given).verbose:
+        sys.stderr.write(plan_table(launch.plan, heading=launch.is_first_on_node))
         sys.stderr.flush()
     for warning in launch.warnings:
         say(warning)
+    supervision = launch.observed.options.supervision
     if launch.replaces_us:
-        become(launch.plan, launch.supervision)
-    return supervise(launch.plan, launch.supervision)
+        become(launch.plan, supervision)
+    return supervise(launch.plan, supervision)
 
 
+LAUNCH_OPTIONS = options_of(LaunchOptions, Verbosity)
+PLACEMENT_OPTIONS = documented(Placement, Machine)
 run_command = Command(
     run,
     "[OPTIONS] TARGET [ARGS...]",
-    {**SECTIONS, "Output": (*OUTPUT, VERBOSE)},
+    {
+        "Placement": PLACEMENT_OPTIONS,
+        "Program": documented(Program),
+        "Several nodes": documented(Nodes),
+        "Supervision": without(documented(Supervision), documented(Output)),
+        "Output": documented(Output, Folders, Verbosity),
+        "Ascend": documented(Ascend),
+        "Other launchers": without(LAUNCH_OPTIONS, documented(LaunchOptions, Verbosity)),
+    },
     "bindlaunch --nproc_per_node 8 train.py --lr 0.1\n"
     "bindlaunch --devices 2,3 --nproc_per_node auto --label -m package.train\n"
     "srun --ntasks-per-node 1 bindlaunch --nproc_per_node 8 --ib single train.py",
@@ -53,9 +71,9 @@ run_command = Command(
 exec_command = Command(
     exec_,
     "[OPTIONS] [--] COMMAND...",
-    {"Placement": SECTIONS["Placement"], "Program": (*SECTIONS["Program"], VERBOSE)},
+    {"Placement": PLACEMENT_OPTIONS, "Program": documented(Program, Verbosity)},
     "srun --ntasks-per-node 8 bindlaunch exec --ib single -- python train.py\n"
     "mpirun -n 8 bindlaunch exec train.py\n"
     "torchrun --nnodes 1:4 --nproc-per-node 8 ... --no-python bindlaunch exec train.py",
-    also=OPTIONS,
+    also=LAUNCH_OPTIONS,
 )

@@ -1,34 +1,44 @@
 """`survey`."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any, NamedTuple, Optional
 
-from bindlaunch.cli.command import Command, exactly, without
-from bindlaunch.context.model import Job, Task
+from bindlaunch.cli.command import Command, exactly
+from bindlaunch.cli.run import PLACEMENT_OPTIONS
+from bindlaunch.context.model import Task
 from bindlaunch.errors import REFUSED, BindlaunchError, LaunchError
 from bindlaunch.inspect.survey import Facts, fold, machine_facts, plan_facts, survey_json, survey_text
-from bindlaunch.options.launch import SECTIONS, Given, format_option, parse, parse_own
-from bindlaunch.options.placement import Command as RankCommand
-from bindlaunch.planning.observe import find_task, read_topology
-from bindlaunch.planning.request import Options, placement_from
-from bindlaunch.policies.devices import count_ranks
-from bindlaunch.policies.planner import plan_node
+from bindlaunch.options.declaration import (
+    FORMAT,
+    Given,
+    TableOrJson,
+    given_by,
+    options_of,
+    read,
+)
+from bindlaunch.options.launch import LaunchOptions
+from bindlaunch.options.placement import Placement
+from bindlaunch.planning.host import Host, described_topology, find_task
+from bindlaunch.planning.observe import observe
+from bindlaunch.planning.plan import plan
 from bindlaunch.policies.tasks import with_step_cpus
 
-FORMAT = format_option("table", "json")
 NODES_DIFFER = 1
+DEFAULTS = given_by(Placement(nproc_per_node="auto", ib="single"))
+
+
+class View(NamedTuple):
+    format: Annotated[TableOrJson, FORMAT] = "table"
 
 
 def survey(given: Given, words: Sequence[str]) -> int:
     """Under srun or mpirun, compare the job's nodes: their topology, and the plan that the
     placement options give there. The status is 1 if they differ. It needs mpi4py."""
     exactly(0, words, "survey [OPTIONS]")
-    style = parse_own(given, [FORMAT]).get("format")
-    facts, task = _look(parse(without(given, [FORMAT])))
+    style = read(View, given).format
+    facts, task = _look(read(LaunchOptions, {**DEFAULTS, **given}))
     mpi = _mpi()
     try:
         world = mpi.COMM_WORLD
@@ -42,7 +52,7 @@ def survey(given: Given, words: Sequence[str]) -> int:
         gathered = world.gather((os.uname().nodename, facts))
         if gathered is None:
             return 0
-        groups = fold(dict(reversed(gathered)))  # of a node's tasks, the first speaks for it
+        groups = fold(dict(reversed(gathered)))  # of a node's tasks, the first stands for it
         sys.stdout.write(survey_json(groups) if style == "json" else survey_text(groups))
         sys.stdout.flush()
         return NODES_DIFFER if len(groups) > 1 or "error" in groups[0].facts else 0
@@ -50,18 +60,16 @@ def survey(given: Given, words: Sequence[str]) -> int:
         mpi.Finalize()
 
 
-def _look(options: Options) -> tuple[Facts, Task | None]:
+def _look(options: LaunchOptions) -> tuple[Facts, Optional[Task]]:
     """A node that cannot be planned must still answer, or the others would wait for it."""
     facts: dict[str, str] = {}
-    task, placement = None, placement_from({"nproc_per_node": "auto", "ib": "single", **options})
+    task = None
     try:
-        topology = read_topology(options, os.environ, to_launch=False)
+        topology = described_topology(options.machine)
         task = find_task(os.environ, topology)
-        topology = with_step_cpus(topology, placement, task) if task else topology
+        topology = with_step_cpus(topology, options.placement, task) if task else topology
         facts.update(machine_facts(topology))
-        ranks = count_ranks(topology, placement)
-        job = Job(tuple(range(ranks)), ranks)
-        facts.update(plan_facts(plan_node(topology, placement, job, RankCommand(), os.environ)))
+        facts.update(plan_facts(plan(observe(options, (), Host(topology))).plan))
     except BindlaunchError as error:
         facts["error"] = str(error)
     return facts, task
@@ -81,7 +89,7 @@ def _mpi() -> Any:
 survey_command = Command(
     survey,
     "[OPTIONS]",
-    {"Output": [FORMAT], "Placement": SECTIONS["Placement"]},
+    {"Output": options_of(View), "Placement": PLACEMENT_OPTIONS},
     "srun --mpi=pmix --nodes 16 --ntasks-per-node 1 --exclusive bindlaunch survey\n"
     "mpirun --map-by ppr:1:node bindlaunch survey",
     runs_target=False,

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.idlist import whole_number
 from bindlaunch.notes import Message
+from bindlaunch.topology.model import Device
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 29500
 MAX_LOCAL_RANKS = 4096
+CHOSEN_MASTER = "BINDLAUNCH_MASTER"  # marks a MASTER_ADDR as ours, for a job that one of the ranks submits
 
 
 class Ancestor(NamedTuple):
@@ -94,20 +96,42 @@ class Scheduler(NamedTuple):
     is_stale: Callable[[Task, Process], bool] | None = None  # it passed on another launcher's variables from outside
 
 
+class Master(NamedTuple):
+    """Where the ranks meet, and what has to be done on this host before they can."""
+
+    address: str | None = LOOPBACK
+    port: int = DEFAULT_PORT
+    # The port may be any free one; is preferred to another; is wanted, with a warning; must be free; is not ours.
+    claim: Literal["any", "preferred", "wanted", "required", "none"] = "none"
+    mpi_size: int | None = None  # this many tasks ask MPI for rank 0's host, and keep `address` if they cannot
+    port_is_given: bool = False
+    ip: str | None = None  # of the address, where a framework takes no name
+
+
+class TablePlace(NamedTuple):
+    path: str
+    physical_ids: tuple[int, ...]  # each local rank's device
+    port_range: int
+
+
+class TrialPlace(NamedTuple):
+    id: str
+    folder: str
+    metrics_file: str
+
+
 class Job(NamedTuple):
     ranks: tuple[int, ...]  # the global rank of each local rank
     world_size: int
     nnodes: int = 1
     node_rank: int = 0
-    master_addr: str | None = LOOPBACK
-    master_port: int = DEFAULT_PORT
-    run_id: str = "none"
-    role: str = "default"
-    physical_ids: tuple[int, ...] | None = None  # each local rank's device, where a rank table names it
-    remarks: tuple[Message, ...] = ()
-    env: tuple[tuple[str, str], ...] = ()  # further variables for every rank
+    master: Master = Master()
     size_is_known: bool = True
     under_torchrun: bool = False  # whose store and counters then stand
+    devices: tuple[Device, ...] = ()  # all that it may use on this node
+    python_path: str | None = None
+    table: TablePlace | None = None
+    trial: TrialPlace | None = None
 
 
 def derived_port(job_key: str) -> int:

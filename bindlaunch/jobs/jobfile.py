@@ -11,11 +11,11 @@ from typing import NamedTuple
 from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from bindlaunch.errors import InputError, excerpt
-from bindlaunch.jobs.sweep.grid import Axis, Parameters, Span
+from bindlaunch.jobs.grid import Axis, Parameters, Span
 from bindlaunch.jobs.yamlfile import INVISIBLE, MAX_FILE_MIB, Value, YamlFile
 from bindlaunch.notes import Message
+from bindlaunch.options.declaration import Given
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
-from bindlaunch.options.launch import Given
 from bindlaunch.userfile import read_text
 
 SECTIONS = ("command", "hyperparameters", "default_parameters", "device_parameters", "launch", "sweep", "slurm")

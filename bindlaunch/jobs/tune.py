@@ -6,13 +6,11 @@ import json
 import math
 import os
 import random
-import re
 import shlex
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from statistics import median
-from typing import NamedTuple
 
 from bindlaunch.errors import InputError, LaunchError, PlacementError, excerpt
 from bindlaunch.jobs.comparison import Verdict, judge, runs_needed
@@ -20,36 +18,44 @@ from bindlaunch.jobs.metrics import as_number, last_match
 from bindlaunch.jobs.progress import Progress
 from bindlaunch.launch.supervise.launcher import Launcher
 from bindlaunch.messages import say
-from bindlaunch.options.launch import Given, as_words
-from bindlaunch.planning.launch import Launch, prepare
+from bindlaunch.options.declaration import (
+    Given,
+    TableOrJson,
+    among,
+    as_words,
+    given_by,
+    read,
+)
+from bindlaunch.options.jobs import Method
+from bindlaunch.options.launch import LaunchOptions
+from bindlaunch.options.placement import Placement
+from bindlaunch.planning.host import this_host
+from bindlaunch.planning.launch import Launch
+from bindlaunch.planning.observe import observe
+from bindlaunch.planning.plan import plan
+from bindlaunch.planning.reserve import reserve
 from bindlaunch.report.columns import table
 
 FORMAT = 1
 DEFAULTS = "(the defaults)"
-UNBOUND: Given = {"cpu": "off", "mem": "off"}
-VARIATIONS: tuple[Given, ...] = (
-    {"no_hyperthreads": True},
-    {"scope": "node"},
-    {"share": "grant"},
-    {"cpu": "node"},
-    {"cpu": "socket"},
-    {"cpu": "l3"},
-    {"mem": "interleave"},
+UNBOUND = given_by(Placement(cpu="off", mem="off"))
+VARIATIONS = (
+    Placement(no_hyperthreads=True),
+    Placement(scope="node"),
+    Placement(share="grant"),
+    Placement(cpu="node"),
+    Placement(cpu="socket"),
+    Placement(cpu="l3"),
+    Placement(mem="interleave"),
 )
-
-
-class Method(NamedTuple):
-    repeat: int | None = None
-    warmup: int = 1
-    metric: re.Pattern[str] | None = None  # None: the wall time
-    higher_is_better: bool = False
 
 
 class Tuner:
     def __init__(self, given: Given, target: Sequence[str], settings: Sequence[Given], method: Method) -> None:
         """`settings` are the user's own to compare; without any, the placements that differ here are."""
         self._given, self._target, self._method = given, target, method
-        self._base = prepare(given, target)
+        self._host = this_host(read(LaunchOptions, given))
+        self._base = self._prepared({})
         if self._base.plan.world_size != len(self._base.plan.ranks):
             raise InputError(
                 "tune compares the placements of one node", remedy="run it on one, outside srun and mpirun"
@@ -65,14 +71,14 @@ class Tuner:
 
     def measure(self) -> int:
         """Run the settings in turn, in another order each round, so that drift hits all alike. Return a status."""
-        for warning in self._base.plan.warnings:
+        for warning in self._base.warnings:
             say(warning)
         if len(self._settings) < 2:
             return 0
         names, shuffler = list(self._settings), random.Random(0)
         rounds = [shuffler.sample(names, len(names)) for _ in range(self._method.repeat or runs_needed(len(names)))]
         runs = [names[0]] * self._method.warmup + [name for order in rounds for name in order]
-        launcher = Launcher(self._base.supervision)
+        launcher = Launcher(self._base.observed.options.supervision)
         with Progress(len(runs), "runs") as progress:
             for number, name in enumerate(runs):
                 value = self._run(name, launcher, progress)
@@ -84,12 +90,13 @@ class Tuner:
         return 0
 
     def _prepared(self, setting: Given) -> Launch:
-        return prepare({**self._given, **setting}, self._target, topology=self._base.topology)
+        options = read(LaunchOptions, {**self._given, **setting})
+        return reserve(plan(observe(options, self._target, self._host)))
 
     def _differing(self) -> list[Given]:
-        several_nodes = sum(node.memory_bytes != 0 for node in self._base.topology.nodes) > 1
+        several_nodes = sum(node.memory_bytes != 0 for node in self._host.topology.nodes) > 1
         # What the user has chosen stays, except in the unbound run.
-        variations = [variation for variation in VARIATIONS if not variation.keys() & self._given.keys()]
+        variations = [variation for variation in map(given_by, VARIATIONS) if not among(variation, self._given)]
         by_effect: dict[object, Given] = {}
         for setting in ({}, UNBOUND, *variations):
             try:
@@ -98,9 +105,7 @@ class Tuner:
                 if setting is UNBOUND:
                     say(f"there is no unbound run to compare with: {error}")
                 continue
-            effect = tuple(
-                (rank.cpus, several_nodes and rank.memory, rank.env.get("OMP_NUM_THREADS")) for rank in ranks
-            )
+            effect = tuple((rank.cpus, several_nodes and rank.memory, rank.threads) for rank in ranks)
             by_effect.setdefault(effect, setting)
         return list(by_effect.values())
 
@@ -108,7 +113,7 @@ class Tuner:
         launch = self._prepared(self._settings[name])
         with tempfile.NamedTemporaryFile("ab+", buffering=0, prefix="bindlaunch-tune-") as log:
             began = time.perf_counter()
-            pid = launcher.start(launch.plan, launch.supervision, output=log.fileno())
+            pid = launcher.start(launch.plan, launch.observed.options.supervision, output=log.fileno())
             while pid not in (ended := launcher.wait(progress.refresh_s)):
                 progress.refresh()
             seconds, pattern = time.perf_counter() - began, self._method.metric
@@ -130,7 +135,7 @@ def _name(setting: Given) -> str:
     return shlex.join(as_words(setting)) or DEFAULTS
 
 
-def tune_report(samples: Mapping[str, Sequence[float]], method: Method, style: str) -> str:
+def tune_report(samples: Mapping[str, Sequence[float]], method: Method, style: TableOrJson) -> str:
     verdict = judge(samples, method.higher_is_better)
     measured = sorted(
         (name for name in samples if samples[name]),

@@ -14,7 +14,7 @@ from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from bindlaunch.errors import BindlaunchError, InputError, excerpt, suggestion
 from bindlaunch.notes import Notes
-from bindlaunch.options.launch import Given, Option, as_given, parse
+from bindlaunch.options.declaration import Given, Option, as_given, value_of
 
 FORMAT = "1"
 MAX_FILE_MIB = 1
@@ -142,7 +142,8 @@ class YamlFile:
             typed = os.path.expanduser(typed) if isinstance(typed, str) and typed.startswith("~/") else typed
             try:
                 entry = as_given({name: typed}, options)
-                parse(entry, options)
+                for option, text in entry.items():
+                    value_of(options[option], text)
             except BindlaunchError as error:
                 self.fail(key, f"{what}: {error.message.text}", remedy=error.message.remedy)
             given.update(entry)

@@ -38,16 +38,16 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
     if _is_in_the_background():
         with open(os.devnull, "rb", buffering=0) as nothing:
             os.dup2(nothing.fileno(), 0)
-    if plan.ranks[0].folder or supervision.keeps_logs or supervision.detach:
+    if plan.ranks[0].folder or supervision.output.keeps_logs or supervision.detach:
         absolute(os.curdir)  # refuse a deleted working folder before anything is written
     if plan.ranks[0].folder:
-        from bindlaunch.launch.rankdir import prepare_folders
+        from bindlaunch.launch.output.rankdir import prepare_folders
 
-        prepare_folders([rank.folder for rank in plan.ranks if rank.folder], supervision.stage)
+        prepare_folders([rank.folder for rank in plan.ranks if rank.folder], plan.stage)
     record = None
-    if supervision.keeps_logs:
-        record = Record(plan, supervision.log_dir)
-        if not supervision.log_dir:
+    if supervision.output.keeps_logs:
+        record = Record(plan, supervision.output.log_dir)
+        if not supervision.output.log_dir:
             say(f"logs are in {record.folder}; choose their place with --log-dir")
 
     def run(on_start: Callable[[], None] | None = None) -> int:

@@ -1,14 +1,21 @@
 """The options of `sweep` and `submit`, which a job file may hold too."""
 
-from __future__ import annotations
-
 import re
+from typing import Annotated, Literal, NamedTuple, Optional
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.options import values as v
-from bindlaunch.options.launch import MACHINE, OPTIONS, PLACEMENT, PROGRAM, Option
+from bindlaunch.options.declaration import Option, options_of
+from bindlaunch.options.launch import Program
+from bindlaunch.options.placement import Machine, Placement
+from bindlaunch.options.supervision import Supervision
 
 MAX_TRIALS = 1_000_000
+
+
+class EndSignal(NamedTuple):
+    name: str
+    lead_s: int
 
 
 def pattern(text: str) -> re.Pattern[str]:
@@ -49,16 +56,16 @@ def _gres(text: str) -> str:
     return text
 
 
-def _gpus(text: str) -> str | None:
+def _gpus(text: str) -> Optional[str]:
     if not re.fullmatch(r"0|([\w.+-]+:)?[1-9][0-9]{0,3}", text, re.ASCII):
         raise InputError(f"{excerpt(text)} is not a count such as 4, or a100:4")
     return None if text == "0" else f"gpu:{text}"
 
 
-def _signal(text: str) -> str:
+def _signal(text: str) -> EndSignal:
     name, _, lead = text.partition("@")
     name = v.one_of("USR1", "USR2", "TERM", "INT")(name.upper().removeprefix("SIG"))
-    return f"{name}@{round(v.seconds(lead or '60'))}"
+    return EndSignal(name, round(v.seconds(lead or "60")))
 
 
 def _sbatch_option(text: str) -> str:
@@ -68,57 +75,98 @@ def _sbatch_option(text: str) -> str:
 
 
 COUNT = v.integer(1, MAX_TRIALS)
-GRID = (
-    Option("search_type", "TYPE", v.one_of("grid", "random"), "grid, random", ("--search",)),
-    Option("trials", "N", COUNT, "how many to draw in a random search"),
-    Option("seed", "N", v.integer(0, 2**63), "of the random search (0)"),
-    Option("style", "STYLE", v.one_of("space", "equals", "hydra"), "space (--k v), equals (--k=v), hydra (k=v)"),
-    Option("booleans", "STYLE", v.one_of("flag", "value"), "flag (--k, or nothing), value (--k true)"),
-)
-RUNNING = (
-    Option("dir", "DIR", help="where everything is kept (FILE's name with .sweep)"),
-    Option("parallel", "N", v.integer(1, 4096), "trials at once (one a device, or one a core)"),
-    Option("trials_per_device", "N", v.integer(1, 4096), "let this many share a device"),
-    Option("retries", "N", v.integer(0, 1000), "further attempts after a trial fails"),
-    Option("retry_failed", help="run the trials that failed before again"),
-    Option("max_failures", "N", COUNT, "start no more trials once this many have failed"),
-)
-RESULTS = (
-    Option("metric", "NAME=PATTERN", _named_pattern, "take a metric from each log: the last match", repeats=True),
-    Option("metrics_file", "NAME", help="the JSON file in each trial's folder (metrics.json)"),
-    Option("sort", "COLUMN", help="rising; write --sort=-COLUMN for falling"),
-)
-SWEEP_OPTIONS = {option.name: option for option in (*GRID, *RUNNING, *RESULTS)}
+Style = Literal["space", "equals", "hydra"]
+Booleans = Literal["flag", "value"]
+
+
+class Grid(NamedTuple):
+    search_type: Annotated[Literal["grid", "random"], Option("TYPE", "{choices}", aliases=("--search",))] = "grid"
+    trials: Annotated[Optional[int], Option("N", "how many to draw in a random search", COUNT)] = None
+    seed: Annotated[int, Option("N", "of the random search (0)", v.integer(0, 2**63))] = 0
+    style: Annotated[Style, Option("STYLE", "space (--k v), equals (--k=v), hydra (k=v)")] = "space"
+    booleans: Annotated[Booleans, Option("STYLE", "flag (--k, or nothing), value (--k true)")] = "flag"
+
+
+class Running(NamedTuple):
+    dir: Annotated[str, Option("DIR", "where everything is kept (FILE's name with .sweep)")] = ""
+    parallel: Annotated[
+        Optional[int], Option("N", "trials at once (one a device, or one a core)", v.integer(1, 4096))
+    ] = None
+    trials_per_device: Annotated[Optional[int], Option("N", "let this many share a device", v.integer(1, 4096))] = None
+    retries: Annotated[int, Option("N", "further attempts after a trial fails", v.integer(0, 1000))] = 0
+    retry_failed: Annotated[bool, Option(help="run the trials that failed before again")] = False
+    max_failures: Annotated[Optional[int], Option("N", "start no more trials once this many have failed", COUNT)] = None
+
+
+ResultsFormat = Literal["table", "csv", "json"]
+
+
+class Results(NamedTuple):
+    metric: Annotated[
+        tuple[tuple[str, re.Pattern[str]], ...],
+        Option("NAME=PATTERN", "take a metric from each log: the last match", _named_pattern, repeats=True),
+    ] = ()
+    metrics_file: Annotated[str, Option("NAME", "the JSON file in each trial's folder (metrics.json)")] = "metrics.json"
+    sort: Annotated[str, Option("COLUMN", "rising; write --sort=-COLUMN for falling")] = ""
+
+
+class SweepOptions(NamedTuple):
+    grid: Grid = Grid()
+    running: Running = Running()
+    results: Results = Results()
+
+
+class Array(NamedTuple):
+    trials_per_job: Annotated[Optional[int], Option("N", "trials in each element of the array (1)", COUNT)] = None
+    max_running: Annotated[Optional[int], Option("N", "elements at once", COUNT)] = None
+    max_array_size: Annotated[int, Option("N", "the site's MaxArraySize (1000)", COUNT)] = 1000
+
+
+class Slurm(NamedTuple):
+    nodes: Annotated[Optional[int], Option("N", "how many (1)", v.integer(1, 100_000), ("-N",))] = None
+    gpus: Annotated[Optional[str], Option("[TYPE:]N", "GPUs on each node", _gpus)] = None
+    gres: Annotated[Optional[str], Option("NAME:N", "other devices on each node, such as dcu:4", _gres)] = None
+    cores: Annotated[Optional[int], Option("N", "cores on each node", v.integer(1, 65535))] = None
+    memory: Annotated[Optional[str], Option("SIZE", "memory on each node, such as 64G", _size)] = None
+    time: Annotated[Optional[str], Option("TIME", "with a unit: 48h, 90m, 2d, or H:MM:SS", _wall_time)] = None
+    partition: Annotated[Optional[str], Option("NAME", "the queue", aliases=("-p",))] = None
+    account: Annotated[Optional[str], Option("NAME", "who pays", aliases=("-A",))] = None
+    job_name: Annotated[Optional[str], Option("NAME", "what squeue shows", aliases=("-J",))] = None
+    modules: Annotated[
+        tuple[tuple[str, ...], ...], Option("LIST", "environment modules to load", v.names, repeats=True)
+    ] = ()
+    container_image: Annotated[Optional[str], Option("IMAGE", "run in this image, through pyxis")] = None
+    container_mounts: Annotated[tuple[str, ...], Option("LIST", "SOURCE:TARGET[:ro],...", repeats=True)] = ()
+    launcher: Annotated[Optional[str], Option("COMMAND", "how bindlaunch is called there, if otherwise than here")] = (
+        None
+    )
+    signal: Annotated[
+        Optional[EndSignal], Option("NAME@TIME", "warn the ranks this long before the end: USR1@2m", _signal)
+    ] = None
+    mpi: Annotated[Optional[str], Option("TYPE", "a task for each rank, started with srun --mpi=TYPE")] = None
+    requeue: Annotated[bool, Option(help="let Slurm run the job again after preemption")] = False
+    sbatch: Annotated[
+        tuple[str, ...], Option("OPTION", "any other, as --sbatch=--qos=high", _sbatch_option, repeats=True)
+    ] = ()
+    array: Array = Array()
+
+
+class Method(NamedTuple):
+    """How `tune` measures."""
+
+    repeat: Annotated[
+        Optional[int], Option("N", "runs of each setting (as many as a verdict needs)", v.integer(1, 100))
+    ] = None
+    warmup: Annotated[int, Option("N", "runs that are not counted (1)", v.integer(0, 100))] = 1
+    metric: Annotated[
+        Optional[re.Pattern[str]], Option("PATTERN", "compare the last number that matches, not the wall time", pattern)
+    ] = None
+    higher_is_better: Annotated[bool, Option(help="as for a throughput")] = False
+
+
+SWEEP_OPTIONS, SLURM_OPTIONS = options_of(SweepOptions), options_of(Slurm)
 # The launch options that make sense for a trial, which has one node and a log of its own.
-_OTHERS_OF_A_TRIAL = (
-    "grace", "failure_grace", "on_failure", "timeout", "hang_timeout", "signals_to_handle", "ulimit", "label",
-    "no_membind", "cluster",
-)  # fmt: skip
 TRIAL_OPTIONS = {
-    option.name: option for option in (*PLACEMENT, *MACHINE, *PROGRAM, *(OPTIONS[name] for name in _OTHERS_OF_A_TRIAL))
+    **options_of(Placement, Machine, Program),
+    **{name: option for name, option in options_of(Supervision).items() if option.in_trials},
 }
-SLURM = (
-    Option("nodes", "N", v.integer(1, 100_000), "how many (1)", ("-N",)),
-    Option("gpus", "[TYPE:]N", _gpus, "GPUs on each node"),
-    Option("gres", "NAME:N", _gres, "other devices on each node, such as dcu:4"),
-    Option("cores", "N", v.integer(1, 65535), "cores on each node"),
-    Option("memory", "SIZE", _size, "memory on each node, such as 64G"),
-    Option("time", "TIME", _wall_time, "with a unit: 48h, 90m, 2d, or H:MM:SS"),
-    Option("partition", "NAME", help="the queue", aliases=("-p",)),
-    Option("account", "NAME", help="who pays", aliases=("-A",)),
-    Option("job_name", "NAME", help="what squeue shows", aliases=("-J",)),
-    Option("modules", "LIST", v.names, "environment modules to load", repeats=True),
-    Option("container_image", "IMAGE", help="run in this image, through pyxis"),
-    Option("container_mounts", "LIST", help="SOURCE:TARGET[:ro],...", repeats=True),
-    Option("launcher", "COMMAND", help="how bindlaunch is called there, if otherwise than here"),
-    Option("signal", "NAME@TIME", _signal, "warn the ranks this long before the end: USR1@2m"),
-    Option("mpi", "TYPE", help="a task for each rank, started with srun --mpi=TYPE"),
-    Option("requeue", help="let Slurm run the job again after preemption"),
-    Option("sbatch", "OPTION", _sbatch_option, "any other, as --sbatch=--qos=high", repeats=True),
-)
-ARRAY = (
-    Option("trials_per_job", "N", COUNT, "trials in each element of the array (1)"),
-    Option("max_running", "N", COUNT, "elements at once"),
-    Option("max_array_size", "N", COUNT, "the site's MaxArraySize (1000)"),
-)
-SLURM_OPTIONS = {option.name: option for option in (*SLURM, *ARRAY)}

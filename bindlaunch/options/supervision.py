@@ -1,47 +1,76 @@
-"""How a job is to be supervised. The fields are the options of the same names; times are in seconds."""
-
-from __future__ import annotations
+"""The options that say how a job is supervised, and where its output goes. Times are in seconds."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple, Optional
+
+from bindlaunch.context.model import MAX_LOCAL_RANKS
+from bindlaunch.options import values as v
+from bindlaunch.options.declaration import Option
 
 STDOUT, STDERR = 1, 2  # also the bits of --tee and --redirects
 TIMED_OUT = 124
 FAILURE_FILE = "BINDLAUNCH_FAILURE_FILE"
+Streams = Mapping[Optional[int], int]  # by local rank; None stands for every rank
+
+
+class Output(NamedTuple):
+    label: Annotated[bool, Option(help="start each line with its rank", in_trials=True)] = False
+    log_dir: Annotated[Optional[str], Option("DIR", "keep each rank's output and a record of the run")] = None
+    local_ranks_filter: Annotated[
+        Optional[frozenset[int]], Option("LIST", "show only these local ranks", v.unless_empty(v.ids))
+    ] = None
+    stdin_rank: Annotated[
+        Optional[int], Option("N", "the local rank that reads standard input (0)", v.integer(0, MAX_LOCAL_RANKS))
+    ] = None
+    # torchrun
+    tee: Annotated[Optional[Streams], Option("STREAMS", parse=v.streams, aliases=("-t",))] = None
+    redirects: Annotated[Optional[Streams], Option("STREAMS", parse=v.streams, aliases=("-r",))] = None
+    log_line_prefix_template: Annotated[Optional[str], Option("TEXT")] = None
+    duplicate_stdout_filters: Annotated[tuple[str, ...], Option("LIST", parse=v.filters)] = ()
+    duplicate_stderr_filters: Annotated[tuple[str, ...], Option("LIST", parse=v.filters)] = ()
+
+    @property
+    def keeps_logs(self) -> bool:
+        return bool(self.log_dir or self.tee or self.redirects)
 
 
 class Supervision(NamedTuple):
-    grace: float | None = None
-    failure_grace: float | None = None
-    on_failure: str = "stop"
-    max_restarts: int = 0
-    timeout: float | None = None
-    hang_timeout: float | None = None
-    signals_to_handle: tuple[int, ...] = ()
-    stdin_rank: int | None = None
-    label: bool = False
-    log_dir: str | None = None
-    local_ranks_filter: frozenset[int] | None = None
-    tee: Mapping[int | None, int] | None = None  # streams by local rank; None stands for every rank
-    redirects: Mapping[int | None, int] | None = None
-    log_line_prefix_template: str | None = None
-    duplicate_stdout_filters: tuple[str, ...] = ()
-    duplicate_stderr_filters: tuple[str, ...] = ()
-    stage: tuple[str, ...] = ()
-    ulimit: tuple[tuple[str, int | None], ...] = ()
-    detach: bool = False
+    grace: Annotated[
+        Optional[float], Option("TIME", "from TERM to KILL (30s)", v.seconds, ("--shutdown-timeout",), in_trials=True)
+    ] = None
+    failure_grace: Annotated[
+        Optional[float], Option("TIME", "the same after a rank has failed", v.seconds, in_trials=True)
+    ] = None
+    on_failure: Annotated[  # None is `stop`
+        Optional[Literal["stop", "stacks", "wait"]],
+        Option("WHAT", "the other ranks: stop, stacks (then stop), wait", in_trials=True),
+    ] = None
+    max_restarts: Annotated[
+        int, Option("N", "start all ranks again after a failure or hang", v.integer(0, 1_000_000))
+    ] = 0
+    timeout: Annotated[
+        Optional[float], Option("TIME", "stop the job after this long", v.time_limit, in_trials=True)
+    ] = None
+    hang_timeout: Annotated[
+        Optional[float], Option("TIME", "after this much silence, print stacks and stop", v.time_limit, in_trials=True)
+    ] = None
+    ulimit: Annotated[
+        tuple[tuple[str, Optional[int]], ...],
+        Option("NAME=VALUE", "set a limit, such as nproc=unlimited", v.limit, repeats=True, in_trials=True),
+    ] = ()
+    detach: Annotated[bool, Option(help="return once the ranks are up")] = False
+    output: Output = Output()
+    # torchrun
+    signals_to_handle: Annotated[tuple[int, ...], Option("LIST", parse=v.signals, in_trials=True)] = ()
 
     @property
     def grace_s(self) -> float:
         return 30.0 if self.grace is None else self.grace
 
     @property
-    def keeps_logs(self) -> bool:
-        return bool(self.log_dir or any((self.tee or {}).values()) or any((self.redirects or {}).values()))
-
-    @property
     def relays(self) -> bool:
-        return bool(self.keeps_logs or self.label or self.hang_timeout or self.local_ranks_filter is not None)
+        output = self.output
+        return bool(output.keeps_logs or output.label or self.hang_timeout or output.local_ranks_filter is not None)
 
     @property
     def dumps_stacks(self) -> bool:

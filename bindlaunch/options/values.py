@@ -5,16 +5,30 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Callable
+from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt, suggestion
 from bindlaunch.idlist import parse_ids, parse_ranges, whole_number
-from bindlaunch.options.placement import BindMap
 
-MAX_MAP_MIB = 1
 MAX_DURATION_S = 10 * 365 * 86400
 DECIMAL = r"[0-9]{0,12}\.?[0-9]{1,12}"
 UNIT_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 LIMITS = ("as", "core", "cpu", "data", "fsize", "memlock", "nofile", "nproc", "rtprio", "stack")
+
+
+class NodeRange(NamedTuple):
+    fewest: int
+    most: int
+
+
+class Endpoint(NamedTuple):
+    host: str
+    port: int | None
+
+
+def unless_empty(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Other launchers' scripts pass an empty value for "not set"."""
+    return lambda text: parse(text) if text else None
 
 
 def one_of(*words: str) -> Callable[[str], str]:
@@ -84,44 +98,29 @@ def names(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(nonempty(text.strip(", ")).replace(",", " ").split()))
 
 
-def policy_or_map(arrays: str, *policies: str) -> Callable[[str], str | BindMap]:
-    """As in bind.sh, an empty value is `off` and a name that ends in .sh is a map file."""
-
-    def parse(text: str) -> str | BindMap:
-        if not text.endswith(".sh") and "/" not in text:
-            return one_of(*policies)(text or "off")
-        from bindlaunch.policies import mapfile
-        from bindlaunch.userfile import read_text
-
-        wanted = mapfile.CPU_ARRAYS if arrays == "cpu" else mapfile.MEMORY_ARRAYS
-        return mapfile.parse_map(read_text(text, "map file", MAX_MAP_MIB), text, wanted)
-
-    return parse
-
-
-def node_range(text: str) -> tuple[int, int]:
+def node_range(text: str) -> NodeRange:
     fewest, colon, most = text.partition(":")
     count = integer(1, 1_000_000)
-    return count(fewest), count(most if colon else fewest)
+    return NodeRange(count(fewest), count(most if colon else fewest))
 
 
-def endpoint(text: str) -> tuple[str, int | None] | None:
+def endpoint(text: str) -> Endpoint | None:
     """Read HOST, HOST:PORT or [IPv6]:PORT."""
     found = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\s]+))(?::([0-9]+))?", text.strip())
     if text and not found:
         raise InputError(f"{excerpt(text)} is not HOST or HOST:PORT")
-    return found and (found[1] or found[2], None if found[3] is None else integer(0, 65535)(found[3]))
+    return found and Endpoint(found[1] or found[2], None if found[3] is None else integer(0, 65535)(found[3]))
 
 
-def streams(text: str) -> dict[int | None, int]:
+def streams(text: str) -> dict[int | None, int] | None:
     """Read torchrun's `3`, or `0:1,1:2` for each local rank."""
     if re.fullmatch(r"[0-3]", text):
-        return {None: int(text)}
+        return {None: int(text)} if int(text) else None
     if not re.fullmatch(r"[0-9]{1,4}:[0-3](,[0-9]{1,4}:[0-3])*", text):
         raise InputError(
             f"{excerpt(text)} is not 0 (none), 1 (output), 2 (errors), 3 (both), or a list such as 0:1,1:2"
         )
-    return {int(pair[:-2]): int(pair[-1]) for pair in text.split(",")}
+    return {int(pair[:-2]): int(pair[-1]) for pair in text.split(",") if int(pair[-1])} or None
 
 
 def filters(text: str) -> tuple[str, ...]:

@@ -1,1 +1,4 @@
-"""From options to a Plan that can start: observe, plan, reserve."""
+"""The one way from options to a plan that can be launched: `observe`, then `plan`, then `reserve`.
+
+Only the first reads the machine, and only the last changes anything on it.
+"""

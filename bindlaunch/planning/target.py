@@ -6,15 +6,27 @@ import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from bindlaunch.errors import InputError, LaunchError
+from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.process.programs import NOT_EXECUTABLE, NOT_FOUND, candidates, find_program, is_program
-from bindlaunch.options.placement import Command
-from bindlaunch.planning.request import Options
+from bindlaunch.options.launch import Folders, LaunchOptions, Program
 
 SCRIPT_ENDINGS = (".py", ".pyc", ".pyz")
 # pipx and uv mark the environments that they make for one tool. PyTorch is not in those.
 TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
+
+
+class Target(NamedTuple):
+    program: tuple[str, ...] = ()  # the interpreter and script, or the program alone
+    arguments: tuple[str, ...] = ()
+    python_path: str | None = None
+    missing: LaunchError | None = None  # why it could not be started here
+
+    def require(self) -> None:
+        if self.missing:
+            raise self.missing
 
 
 def interpreter(env: Mapping[str, str]) -> str:
@@ -34,23 +46,24 @@ def _is_installed_as_a_tool() -> bool:
     return is_from_uvx or any(os.path.exists(os.path.join(sys.prefix, marker)) for marker in TOOL_MARKERS)
 
 
-def is_script(word: str, options: Options) -> bool:
-    return "run_path" in options or (word.endswith(SCRIPT_ENDINGS) and "no_python" not in options)
+def is_script(word: str, program: Program) -> bool:
+    return program.run_path or (word.endswith(SCRIPT_ENDINGS) and not program.no_python)
 
 
-def command_from(target: Sequence[str], options: Options, env: Mapping[str, str], must_exist: bool) -> Command:
-    command = Command((), (), "expand" in options, options.get("local_rank_arg"), options.get("rank_dir"))
-    if not target:
-        return command
-    if "module" in options and "no_python" in options:
-        raise InputError("-m runs a Python module and --no-python a program", remedy="give only one of the two")
-    if any("\0" in word for word in target):
+def find_target(words: Sequence[str], options: LaunchOptions, env: Mapping[str, str]) -> Target:
+    python_path = None
+    if options.folders.rank_dir:  # what Python would have found in this folder, it must still find from the rank's
+        inherited = filter(None, env.get("PYTHONPATH", "").split(os.pathsep))
+        python_path = os.pathsep.join([*map(absolute, inherited), absolute(".")])
+    if not words:
+        return Target(python_path=python_path)
+    if any("\0" in word for word in words):
         raise InputError("a program's arguments cannot hold a NUL character", remedy="remove it")
-    first, *arguments = target
-    paths = _Paths(options, must_exist)
-    if "module" in options:
+    first, *arguments = words
+    paths = _Paths(options.folders)
+    if options.program.module:
         program = [paths.program(interpreter(env)), "-u", "-m", first]
-    elif is_script(first, options):
+    elif is_script(first, options.program):
         program = [paths.program(interpreter(env)), "-u", paths.script(first)]
     else:
         program = [paths.program(first)]
@@ -60,19 +73,20 @@ def command_from(target: Sequence[str], options: Options, env: Mapping[str, str]
             if (place := next(ends, None)) is not None and paths.is_file(arguments[place]):
                 program += [*arguments[:place], paths.from_rank_folder(arguments[place])]
                 del arguments[: place + 1]
-    return command._replace(program=tuple(program), arguments=tuple(arguments))
+    return Target(tuple(program), tuple(arguments), python_path, paths.missing)
 
 
 class _Paths:
-    """Checks the files that a command names, and spells them so that a rank finds them from its own folder."""
+    """Looks for the files that a command names, and spells them so that a rank finds them from its own folder."""
 
-    def __init__(self, options: Options, must_exist: bool) -> None:
-        self._moves, self._must_exist = "rank_dir" in options, must_exist
+    def __init__(self, folders: Folders) -> None:
+        self._moves = bool(folders.rank_dir)
+        self.missing: LaunchError | None = None
         self._staged: dict[str, str] = {}
-        if options.get("stage"):
-            from bindlaunch.launch.rankdir import staged_files
+        if folders.stage:
+            from bindlaunch.launch.output.rankdir import staged_files  # with shutil and glob
 
-            self._staged = staged_files(options["stage"])
+            self._staged = staged_files(folders.stage)
 
     def is_file(self, path: str) -> bool:
         return os.path.isfile(self._source(path))
@@ -85,28 +99,29 @@ class _Paths:
         return f"./{copy}" if copy else source
 
     def script(self, path: str) -> str:
-        if self._must_exist and not os.path.exists(self._source(path)):
-            raise LaunchError(f"cannot find the script {path} from {os.getcwd()}", NOT_FOUND, remedy="check its name")
+        if not os.path.exists(self._source(path)):
+            text = f"cannot find the script {path} from {absolute('.')}"
+            self.missing = self.missing or LaunchError(text, NOT_FOUND, remedy="check its name")
         spelled = self.from_rank_folder(path)
         return f"./{spelled}" if spelled.startswith("-") else spelled
 
     def program(self, name: str) -> str:
         path = self._source(name) if "/" in name else name
-        if self._must_exist and not find_program(path):
-            found = next(candidates(path), None)
-            if found and os.path.isdir(found):
-                raise LaunchError(f"cannot run {name}: it is a folder", NOT_EXECUTABLE)
-            if found:
-                raise LaunchError(
-                    f"cannot run {name}: it is not executable",
-                    NOT_EXECUTABLE,
-                    remedy="use chmod +x, or name its interpreter",
-                )
-            hint = f"write ./{name} for the file in this folder" if os.path.isfile(name) else "check its name and PATH"
-            raise LaunchError(f"cannot find the program {name or repr(name)}", NOT_FOUND, remedy=f"{hint}")
+        if not find_program(path):
+            self.missing = _why_it_cannot_run(name, next(candidates(path), None))
         return self.from_rank_folder(name) if "/" in name else name
 
     def _source(self, path: str) -> str:
         """A path may also be meant from inside the rank's folder, where it exists only after staging."""
         staged = None if os.path.exists(path) else self._staged.get(os.path.normpath(path))
-        return staged or os.path.abspath(path)
+        return staged or absolute(path)
+
+
+def _why_it_cannot_run(name: str, found: str | None) -> LaunchError:
+    if found and os.path.isdir(found):
+        return LaunchError(f"cannot run {name}: it is a folder", NOT_EXECUTABLE)
+    if found:
+        remedy = "use chmod +x, or name its interpreter"
+        return LaunchError(f"cannot run {name}: it is not executable", NOT_EXECUTABLE, remedy=remedy)
+    remedy = f"write ./{name} for the file in this folder" if os.path.isfile(name) else "check its name and PATH"
+    return LaunchError(f"cannot find the program {name or repr(name)}", NOT_FOUND, remedy=remedy)

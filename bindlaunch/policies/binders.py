@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from bindlaunch.idlist import format_ids
+from bindlaunch.options.placement import Binder
 from bindlaunch.policies.plan import RankPlan
 
 
-def binder_words(rank: RankPlan, binder: str) -> list[str]:
+def binder_words(rank: RankPlan, binder: Binder) -> list[str]:
     """Return what goes before the rank's command."""
     cpus, nodes = format_ids(rank.cpus), format_ids(rank.memory.nodes)
     if binder == "native":

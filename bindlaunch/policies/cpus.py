@@ -15,8 +15,6 @@ from bindlaunch.policies.mapfile import mapped_cores
 from bindlaunch.policies.shares import Shares
 from bindlaunch.topology.model import Core, Device, Topology
 
-EXCLUSIVE = ("auto", "exclusive", "exclusive,nosmt")  # the policies that seek cores for each rank alone
-
 
 class Seat(NamedTuple):
     cores: Sequence[Core]  # each with only the CPUs that the rank gets
@@ -56,18 +54,14 @@ def place_cpus(
 
 def _seats(placement: Placement, shares: Shares, notes: Notes) -> list[Seat]:
     policy, granted, ranks = placement.cpu, shares.granted, len(shares.homes)
-    if placement.cores_per_rank and policy not in EXCLUSIVE:
-        raise PlacementError(
-            "--cores-per-rank gives each rank cores of its own", remedy="leave it out, or use --cpu exclusive"
-        )
     if isinstance(policy, BindMap):
         return [_seat(mapped_cores(policy, rank, granted), f"from {policy.path}") for rank in range(ranks)]
     attempt = Notes()
     own = shares.exclusive(attempt)
-    if policy in EXCLUSIVE and all(own):
+    if placement.gives_own_cores and all(own):
         notes.add(*attempt)
         return _own_seats(own, shares.homes, notes)
-    if policy in EXCLUSIVE and (policy != "auto" or placement.cores_per_rank):
+    if placement.gives_own_cores and (policy != "auto" or placement.cores_per_rank):
         raise _shortage(placement, granted, own)
     if policy == "auto":
         limit = f", too few of them within {_limit(placement)}" if ranks <= len(granted) else ""

@@ -1,8 +1,8 @@
-"""How many ranks there are, which devices each has, and how it is told."""
+"""How many ranks there are, which devices each has."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from bindlaunch.context.model import Job
@@ -17,7 +17,7 @@ from bindlaunch.topology.model import Device, Topology
 class Holding(NamedTuple):
     devices: tuple[Device, ...]
     ids: tuple[int, ...]  # their numbers under the rank's visibility variables
-    env: Mapping[str, str]
+    visible: tuple[Device, ...] = ()  # if it is to see others than we do
 
 
 def job_devices(topology: Topology, placement: Placement) -> Sequence[Device]:
@@ -50,31 +50,23 @@ def count_ranks(topology: Topology, placement: Placement) -> int:
 
 def hold_devices(topology: Topology, placement: Placement, job: Job, notes: Notes) -> list[Holding]:
     devices, ranks = job_devices(topology, placement), len(job.ranks)
+    physical_ids = job.table.physical_ids if job.table else ()
     isolate = placement.isolate_devices or placement.virtual_local_rank
     if not devices:
         if placement.devices_per_rank or placement.isolate_devices:
             raise _no_devices(topology, "--devices-per-rank" if placement.devices_per_rank else "--isolate-devices")
-        if job.physical_ids:
+        if physical_ids:
             notes.warn("no NPU can be seen here, so the rank table's device ids are taken on trust")
-        return [Holding((), (0 if isolate else number,), {}) for number in job.physical_ids or range(ranks)]
-    held = (
-        _by_table(devices, job.physical_ids, notes) if job.physical_ids else _in_turn(devices, placement, ranks, notes)
-    )
+        return [Holding((), (0 if isolate else number,)) for number in physical_ids or range(ranks)]
+    held = _by_table(devices, physical_ids, notes) if physical_ids else _in_turn(devices, placement, ranks, notes)
     if placement.devices and [device.index for device in devices] != list(placement.devices):
         notes.warn(f"{devices[0].vendor} devices can only be used in rising order, so --devices is sorted")
     holdings = []
     for own in held:
-        visible: Sequence[Device] | None = own if isolate else devices if placement.devices else None
-        env = {}
-        if visible is None:
-            ids = tuple(device.index for device in own)
-        else:
-            if topology.runtime.ascending_only:
-                visible = sorted(visible)
-            ids = tuple(visible.index(device) for device in own)
-            selection = ",".join(device.selector for device in visible)
-            env = dict.fromkeys(topology.runtime.visibility_variables, selection)
-        holdings.append(Holding(own, ids, env))
+        visible = own if isolate else devices if placement.devices else ()
+        visible = sorted(visible) if topology.runtime.ascending_only else visible
+        ids = tuple(visible.index(device) if visible else device.index for device in own)
+        holdings.append(Holding(own, ids, tuple(visible)))
     return holdings
 
 

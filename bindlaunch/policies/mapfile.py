@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from bindlaunch.errors import InputError, PlacementError, excerpt
 from bindlaunch.idlist import format_ids, parse_ids
@@ -66,12 +66,19 @@ def _arrays(text: str, path: str) -> dict[str, dict[int, str]]:
     return arrays
 
 
+def require_entries(bind_map: BindMap, local_ranks: Iterable[int]) -> None:
+    for local_rank in local_ranks:
+        if not bind_map.entries.get(local_rank):
+            raise PlacementError(
+                f"{bind_map.path}, {bind_map.array}[{local_rank}] is missing", remedy="add it, or start fewer ranks"
+            )
+
+
 def mapped_ids(bind_map: BindMap, local_rank: int, allowed: frozenset[int], noun: str) -> frozenset[int]:
     """Read a rank's entry: a list, `all`, `!list` for all but those, or `+list` for positions among the allowed."""
+    require_entries(bind_map, [local_rank])
     where = f"{bind_map.path}, {bind_map.array}[{local_rank}]"
-    entry = bind_map.entries.get(local_rank)
-    if not entry:
-        raise PlacementError(f"{where} is missing", remedy="add it, or start fewer ranks")
+    entry = bind_map.entries[local_rank]
     listed = entry.removeprefix("!")
     try:
         ids = allowed if listed == "all" else parse_ids(listed.removeprefix("+"))

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from bindlaunch.errors import PlacementError
 from bindlaunch.notes import Notes
-from bindlaunch.options.placement import Placement
+from bindlaunch.options.placement import Cluster, Placement
 from bindlaunch.policies.cpus import Seat
 from bindlaunch.topology.model import Device, Location, Nic, Topology
 
 Origin = tuple[Location, ...]  # what is measured from: a device, or the nodes of a rank without one
 WITHOUT_VERBS = ("slingshot", "efa")  # reached through libfabric, so the variables of verbs do not name them
-CLUSTERS = {
+CLUSTERS: Mapping[Cluster, tuple[str, ...]] = {
     "selene": tuple(f"mlx5_{number}" for number in (0, 1, 2, 3, 6, 7, 8, 9)),
     "circe": tuple(f"mlx5_{number}" for number in (1, 2, 3, 4, 7, 8, 9, 10)),
 }
@@ -140,24 +140,3 @@ def _parts_of(nic: Nic) -> tuple[object, object, object]:
     """Return what a rank on this port shares with others: the cable, the port itself, and the card's PCIe link."""
     cable = nic.physical_function or nic.location.pci or nic.name, nic.port
     return cable, nic.label, nic.location.bridges if len(nic.location.bridges) > 1 else nic
-
-
-def nccl_variable(
-    topology: Topology, placement: Placement, inherited: Mapping[str, str], notes: Notes
-) -> dict[str, str]:
-    """It is the same for all: NCCL fails to build its rings if the ranks of a node name different adapters."""
-    named = candidates(topology, placement, inherited, notes) if placement.ib_devices else []
-    labels = [nic.label for nic in named if nic.kind not in WITHOUT_VERBS]
-    return {"NCCL_IB_HCA": "=" + ",".join(labels)} if labels else {}
-
-
-def nic_variables(nics: Sequence[Nic], topology: Topology) -> dict[str, str]:
-    env = {}
-    if slingshots := [nic.name for nic in nics if nic.kind == "slingshot"]:
-        env["FI_CXI_DEVICE_NAME"] = ",".join(slingshots)
-    if verbs := [nic for nic in nics if nic.kind not in WITHOUT_VERBS]:
-        env["UCX_NET_DEVICES"] = ",".join(nic.label for nic in verbs)
-        with_more_ports = {nic.name for nic in topology.nics if nic.port > 1}  # their name alone would mean all
-        names = (nic.label if nic.name in with_more_ports else nic.name for nic in verbs)
-        env["OMPI_MCA_btl_openib_if_include"] = ",".join(names)
-    return env

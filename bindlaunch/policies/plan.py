@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from bindlaunch.notes import Message
+from bindlaunch.options.placement import Binder, MemoryPolicy
 from bindlaunch.topology.model import Device, Nic
+
+PLANNED_CPUS, PLANNED_DEVICES = "BINDLAUNCH_CPUS", "BINDLAUNCH_DEVICES"  # what `check` holds a rank to
+BEFORE_BINDING = "BINDLAUNCH_BEFORE_BINDING"  # set by a process that has bound itself
 
 
 class Variables(Mapping[str, str]):
@@ -29,7 +33,7 @@ class Variables(Mapping[str, str]):
 
 
 class Memory(NamedTuple):
-    policy: str = "off"  # or preferred, node, interleave
+    policy: MemoryPolicy | Literal["local"] = "off"
     nodes: tuple[int, ...] = ()
 
 
@@ -43,10 +47,12 @@ class RankPlan(NamedTuple):
     nics: tuple[Nic, ...]
     cores: int  # how many it can keep busy
     reason: str
-    env: Mapping[str, str]  # only what bindlaunch sets
+    env: Mapping[str, str] = Variables({})  # only what bindlaunch sets
     argv: tuple[str, ...] = ()
     folder: str | None = None
     helper: str | None = None  # the name of a process that serves the ranks and is none itself
+    visible_devices: tuple[Device, ...] = ()  # if it is to see others than we do
+    threads: int | None = None  # for OpenMP, if that is ours to say
 
     @property
     def name(self) -> str:
@@ -57,9 +63,11 @@ class Plan(NamedTuple):
     ranks: tuple[RankPlan, ...]
     world_size: int
     nnodes: int = 1
-    binder: str = "native"
+    binder: Binder = "native"
     messages: tuple[Message, ...] = ()
     helpers: tuple[RankPlan, ...] = ()
+    files: tuple[tuple[str, str], ...] = ()  # the path and text of each that has to be written before it starts
+    stage: tuple[str, ...] = ()  # the patterns of the files to copy into each rank's folder
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -79,9 +79,9 @@ class Shares:
         return device.location.pci if self._are_located else device.physical_id
 
     def _of_grant(self) -> list[list[Core]]:
-        scope = self._placement.scope
+        scope, count = self._placement.scope, self._placement.nproc_per_node
         if scope == "auto" and not any(self._devices):
-            scope = {"numa": "node", "socket": "socket"}.get(str(self._placement.nproc_per_node), scope)
+            scope = "node" if count == "numa" else "socket" if count == "socket" else scope
         if scope in ("auto", "machine"):
             return deal(self.granted, self.homes, self.distances)
         seats = [(rank, homes[at : at + 1]) for rank, homes in enumerate(self.homes) for at in range(len(homes) or 1)]
@@ -132,8 +132,8 @@ class Shares:
             members.setdefault(place, []).append(claimant)
         shares: list[list[Core]] = [[] for _ in homes]
         for place, claimants in members.items():
-            pool, at_home = pools.get(place, []), [homes[claimant] for claimant in claimants]
-            dealt = deal(pool, at_home, self.distances) if any(at_home) else split(pool, len(claimants))
+            pool, expand_home = pools.get(place, []), [homes[claimant] for claimant in claimants]
+            dealt = deal(pool, expand_home, self.distances) if any(expand_home) else split(pool, len(claimants))
             for claimant, share in zip(claimants, dealt):
                 shares[claimant] = share
         return shares

@@ -8,13 +8,13 @@ from bindlaunch.context.model import Job, Task
 from bindlaunch.errors import PlacementError, counted
 from bindlaunch.idlist import format_ids
 from bindlaunch.notes import Notes
-from bindlaunch.options.placement import BindMap, Command, Placement
-from bindlaunch.policies.cpus import EXCLUSIVE, granted_cores
+from bindlaunch.options.placement import BindMap, Placement
+from bindlaunch.policies.cpus import granted_cores
 from bindlaunch.policies.dealing import grouped, split
 from bindlaunch.policies.devices import Holding, hold_devices
-from bindlaunch.policies.environment import PLANNED_CPUS
-from bindlaunch.policies.plan import Plan
-from bindlaunch.policies.planner import finish, place
+from bindlaunch.policies.mapfile import require_entries
+from bindlaunch.policies.plan import PLANNED_CPUS, RankPlan
+from bindlaunch.policies.planner import place, place_node
 from bindlaunch.topology.model import Topology
 
 
@@ -26,37 +26,39 @@ def with_step_cpus(topology: Topology, placement: Placement, task: Task) -> Topo
     return topology._replace(grant=grant._replace(cpus=task.step_cpus))
 
 
-def plan_task(
-    topology: Topology, placement: Placement, job: Job, task: Task, command: Command, inherited: Mapping[str, str]
-) -> Plan:
-    notes, tasks = Notes(), len(job.ranks)
+def place_task(
+    topology: Topology, placement: Placement, job: Job, task: Task, inherited: Mapping[str, str], notes: Notes
+) -> list[RankPlan]:
+    """Return this task's rank, among its siblings' if it knows all that they know."""
+    tasks = len(job.ranks)
     step = with_step_cpus(topology, placement, task)
     private = tasks > 1 and task.private_devices
     is_bound_by_us = inherited.get(PLANNED_CPUS) == format_ids(topology.grant.cpus) and task.pinned
     keeps_mask = tasks > 1 and (is_bound_by_us or _has_own_cores(topology, task)) and (private or step is topology)
-    if not (private or keeps_mask):  # it knows all that its siblings know, so it plans for all and takes its part
-        ranks = place(step, placement, hold_devices(step, placement, job, notes), tasks, inherited, notes)
-        plan = finish(step, placement, job, command, ranks, inherited, notes)
-        return plan._replace(ranks=(plan.ranks[task.local_rank],))
+    if not (private or keeps_mask):
+        return place_node(step, placement, job, inherited, notes)
     if private:
         holding = _private_holding(topology, placement, job, task, notes)
     else:
         holding = hold_devices(topology, placement, job, notes)[task.local_rank]
     area = step
-    if placement.cpu in (*EXCLUSIVE, "l3"):
+    if placement.gives_own_cores or placement.cpu == "l3":
         area = topology if keeps_mask else _part_of(step, placement, task.local_rank, tasks, notes)
         if not is_bound_by_us:
             _warn_not_local(task, keeps_mask, notes)
+    cpu, mem = placement.cpu, placement.mem
     lone = placement._replace(
-        share="grant", cpu=_entry(placement.cpu, task), mem=placement.mem and _entry(placement.mem, task)
+        share="grant",
+        cpu=_entry(cpu, task) if isinstance(cpu, BindMap) else cpu,
+        mem=_entry(mem, task) if isinstance(mem, BindMap) else mem,
     )
     (rank,) = place(area, lone, [holding], tasks, inherited, notes)
-    return finish(area, placement, job, command, [rank._replace(local_rank=task.local_rank)], inherited, notes)
+    return [rank._replace(local_rank=task.local_rank)]
 
 
 def _private_holding(topology: Topology, placement: Placement, job: Job, task: Task, notes: Notes) -> Holding:
     """Choose among devices that the launcher shows to this task, and perhaps to no other."""
-    job = job._replace(physical_ids=None)
+    job = job._replace(table=None)
     if task.owns_devices:
         alone = job._replace(ranks=(task.rank,))
         return hold_devices(topology, placement._replace(nproc_per_node=None), alone, notes)[0]
@@ -102,12 +104,7 @@ def _part_of(step: Topology, placement: Placement, local_rank: int, tasks: int, 
     return step._replace(grant=step.grant._replace(cpus=frozenset(cpu for core in part for cpu in core.cpus)))
 
 
-def _entry(policy: str | BindMap, task: Task) -> str | BindMap:
+def _entry(policy: BindMap, task: Task) -> BindMap:
     """Move this task's entry of a map file to the front, where a plan for one rank looks."""
-    if not isinstance(policy, BindMap):
-        return policy
-    if task.local_rank not in policy.entries:
-        raise PlacementError(
-            f"{policy.path}, {policy.array}[{task.local_rank}] is missing", remedy="add it, or start fewer ranks"
-        )
+    require_entries(policy, [task.local_rank])
     return policy._replace(entries={0: policy.entries[task.local_rank]})

@@ -30,14 +30,14 @@ def usable_cores(seats: Sequence[Seat], quota_each: float | None) -> list[int]:
     return [max(1, int(min(share, quota_each or share) + 1e-9)) for share in shares]
 
 
-def thread_variables(
+def thread_count(
     placement: Placement, cores: int, has_device: bool, lone: bool, inherited: Mapping[str, str]
-) -> dict[str, str]:
+) -> int | None:
     if isinstance(placement.threads, int):
-        return {"OMP_NUM_THREADS": str(placement.threads)}
+        return placement.threads
     if placement.threads == "off" or lone or inherited.get("OMP_NUM_THREADS"):
-        return {}
-    return {"OMP_NUM_THREADS": str(min(cores, THREADS_BESIDE_A_DEVICE) if has_device else cores)}
+        return None
+    return min(cores, THREADS_BESIDE_A_DEVICE) if has_device else cores
 
 
 def rebinding_warnings(inherited: Mapping[str, str]) -> list[Message]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 
 from bindlaunch.idlist import format_ids
+from bindlaunch.options.placement import Binder
 from bindlaunch.policies.binders import binder_words
 from bindlaunch.policies.plan import Plan, RankPlan
 from bindlaunch.report.columns import printable, table
@@ -51,7 +52,7 @@ def plan_script(plan: Plan) -> str:
         "pids=",
     ]
     for rank in (*plan.helpers, *plan.ranks):
-        binder = "taskset" if rank.memory.policy == "off" and plan.binder != "numactl" else "numactl"
+        binder: Binder = "taskset" if rank.memory.policy == "off" and plan.binder != "numactl" else "numactl"
         variables = [f"{name}={shlex.quote(value)}" for name, value in rank.env.items()]
         line = " ".join(
             [*variables, shlex.join([*binder_words(rank, binder), *rank.argv]), *([] if rank.argv else ['"$@"'])]

@@ -11,8 +11,8 @@ from bindlaunch.errors import InputError
 from bindlaunch.jobs.jobfile import parse_job_file
 from bindlaunch.jobs.sweep.description import describe
 from bindlaunch.jobs.sweep.placing import command_lines
+from bindlaunch.options.declaration import as_given
 from bindlaunch.options.jobs import SWEEP_OPTIONS, TRIAL_OPTIONS
-from bindlaunch.options.launch import as_given
 from bindlaunch.userfile import decode
 from tests.support import needs
 from tests.support.machines import Machine

@@ -61,7 +61,7 @@ def slots(machine, packing, **placement):
 )
 def test_each_slot_has_its_devices_and_cores_of_its_own_beside_them(packing, placement, visible):
     found = slots(dgx_a100(), packing, **placement)
-    assert [slot[0].env["CUDA_VISIBLE_DEVICES"] for slot in found] == visible
+    assert [",".join(device.selector for device in slot[0].visible_devices) for slot in found] == visible
     cpus = [cpu for slot in found for rank in slot for cpu in rank.cpus]
     assert len(cpus) == len(set(cpus))
     assert all(rank.devices[0].location.node in rank.memory.nodes for slot in found for rank in slot)

@@ -4,10 +4,18 @@ import pytest
 
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import format_ids
-from bindlaunch.options.launch import as_given
-from bindlaunch.planning.launch import prepare
+from bindlaunch.options.declaration import as_given, options_of, read
+from bindlaunch.options.launch import LaunchOptions
+from bindlaunch.planning import plan as planning
+from bindlaunch.planning.host import host_with
+from bindlaunch.planning.observe import observe
 from tests.support.machines import Machine, atlas, buses, four_gpus
 from tests.support.tables import saved, table
+
+
+def launch_on(topology, as_task, options):
+    wanted = read(LaunchOptions, as_given(options, options_of(LaunchOptions)))
+    return planning.plan(observe(wanted, ["true"], host_with(topology, wanted, "rank" if as_task else "node")))
 
 
 @pytest.fixture
@@ -28,7 +36,7 @@ def step(monkeypatch):
             for name, value in env.items():
                 patch.setenv(name, value)
             patch.setattr("os.sched_getaffinity", lambda pid: topology.grant.cpus)
-            return prepare(as_given(options), ["true"], as_task=as_task, to_launch=False, topology=topology)
+            return launch_on(topology, as_task, options)
 
     return launch
 
@@ -43,7 +51,7 @@ def pinned(local_rank):
 def test_tasks_pinned_far_from_their_devices_move_next_to_them(step):
     launches = [step(pinned(rank), rank, MASKS) for rank in range(4)]
     assert [format_ids(launch.plan.ranks[0].cpus) for launch in launches] == ["4-5", "6-7", "0-1", "2-3"]
-    assert [launch.speaks for launch in launches] == [True, False, False, False]
+    assert [launch.is_first_on_node for launch in launches] == [True, False, False, False]
     env = launches[2].plan.ranks[0].env
     assert [env[name] for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR")] == [
         "6",
@@ -148,7 +156,7 @@ def test_a_size_that_no_variable_gives_is_not_invented(step):
 def identity(monkeypatch, env, as_task=True, **options):
     for name, value in env.items():
         monkeypatch.setenv(name, str(value))
-    launch = prepare(as_given(options), ["true"], as_task=as_task, to_launch=False, topology=Machine().probe())
+    launch = launch_on(Machine().probe(), as_task, options)
     names = ("RANK", "WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE", "MASTER_ADDR")
     return [launch.plan.ranks[0].env.get(name) for name in names]
 

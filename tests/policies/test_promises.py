@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from bindlaunch.context.model import Job, Task
 from bindlaunch.errors import PlacementError
-from bindlaunch.options.placement import Command, Placement
-from bindlaunch.policies.tasks import plan_task
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import Placement
+from bindlaunch.policies.tasks import place_task
 from tests.support.machines import Machine, plan_on
 
 
@@ -150,8 +151,9 @@ def test_tasks_that_each_plan_alone_share_no_core(step, tasks, private):
         seen = step._replace(grant=step.grant._replace(cpus=frozenset([min(step.grant.cpus)])))
         if private and step.devices:
             seen = seen._replace(devices=(step.devices[local_rank % len(step.devices)]._replace(index=0),))
-        (rank,) = plan_task(seen, Placement(tasks), Job(tuple(range(tasks)), tasks), task, Command(), {}).ranks
-        assert rank.local_rank == local_rank and set(rank.cpus) <= step.grant.cpus
+        placed = place_task(seen, Placement(tasks), Job(tuple(range(tasks)), tasks), task, {}, Notes())
+        (rank,) = (rank for rank in placed if rank.local_rank == local_rank)
+        assert set(rank.cpus) <= step.grant.cpus
         held.update(cores_of(step, rank))
     assert max(held.values()) == 1
 

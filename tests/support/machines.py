@@ -3,11 +3,13 @@
 import os
 from pathlib import Path
 
-from bindlaunch.context.model import Job
 from bindlaunch.idlist import format_ids
-from bindlaunch.options.placement import Command, Placement
-from bindlaunch.policies.devices import count_ranks
-from bindlaunch.policies.planner import plan_node
+from bindlaunch.options.launch import LaunchOptions
+from bindlaunch.options.placement import Placement
+from bindlaunch.options.rules import settled
+from bindlaunch.planning.host import Host
+from bindlaunch.planning.observe import Observed
+from bindlaunch.planning.plan import plan
 from bindlaunch.topology.probe import probe
 from bindlaunch.topology.source import MemorySource
 
@@ -144,9 +146,8 @@ class Machine:
 
 
 def plan_on(topology, ranks=None, env=None, **options):
-    placement = Placement(nproc_per_node=ranks, **options)
-    count = count_ranks(topology, placement)
-    return plan_node(topology, placement, Job(tuple(range(count)), count), Command(), env or {})
+    wanted = settled(LaunchOptions(Placement(nproc_per_node=ranks, **options)), {})
+    return plan(Observed(wanted, env or {}, Host(topology))).plan
 
 
 def cpus_of(plan):

@@ -14,7 +14,7 @@ from bindlaunch.context.detect import detect
 from bindlaunch.context.model import Process
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import whole_number
-from bindlaunch.policies.environment import BEFORE_BINDING, PLANNED_CPUS
+from bindlaunch.policies.plan import BEFORE_BINDING, PLANNED_CPUS
 
 # Only launchers set these. Scripts often set MASTER_PORT, and their data loaders inherit that.
 JOB_MARKERS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")

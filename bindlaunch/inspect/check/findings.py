@@ -9,8 +9,8 @@ from typing import NamedTuple
 from bindlaunch.errors import InputError, abridged, counted
 from bindlaunch.idlist import format_ids, parse_ids, whole_number
 from bindlaunch.inspect.check.observation import Observation
-from bindlaunch.policies.environment import PLANNED_CPUS, PLANNED_DEVICES
 from bindlaunch.policies.nics import Closeness, closeness
+from bindlaunch.policies.plan import PLANNED_CPUS, PLANNED_DEVICES
 from bindlaunch.policies.threads import rebinding_warnings
 from bindlaunch.topology.model import Location, Nic, Topology
 

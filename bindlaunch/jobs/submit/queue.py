@@ -40,7 +40,7 @@ def queued_trials(submissions: str) -> set[str]:
 
 def wait_for_sweep(sweep: Sweep) -> bool:
     """Wait for the trials that earlier submissions still hold. Say whether every trial has then succeeded."""
-    folder, ids = sweep.options["dir"], {trial.id for trial in sweep.trials()}
+    folder, ids = sweep.options.running.dir, {trial.id for trial in sweep.trials()}
     submissions = os.path.join(folder, SUBMISSIONS)
     if queued := ids & queued_trials(submissions):
         say(f"waiting for {counted(len(queued), 'trial')} that Slurm has queued or running")

@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import os
 
-from bindlaunch.ascend.files import AUTO_IS_FOR_ONE_SERVER, read_table
+from bindlaunch.ascend.files import read_table
 from bindlaunch.errors import InputError, counted
 from bindlaunch.idlist import whole_number
-from bindlaunch.options.launch import flag_of
-from bindlaunch.planning.request import Options
+from bindlaunch.options.declaration import (
+    chosen,
+)
+from bindlaunch.options.jobs import Array, Running, Slurm
+from bindlaunch.options.launch import Ascend, LaunchOptions, Nodes
+from bindlaunch.options.placement import Placement
+from bindlaunch.options.supervision import Supervision
+from bindlaunch.options.values import NodeRange
+from bindlaunch.planning.table import AUTO, auto_is_for_one_server
 
 DEVICE_RESOURCES = ("gpu", "dcu", "npu", "hcu", "ascend")
 # sbatch's options that we set, or that would contradict them, and the option of ours to use
@@ -19,51 +26,69 @@ RESERVED = {
     "threads-per-core": "--cores", "cpus-per-gpu": "--cores", "tres-per-task": "--gpus", "signal": "--signal",
     "mem": "--memory", "time": "--time", "array": "a job file", "wrap": "TARGET", "wait": "--wait", "chdir": "cd",
 }  # fmt: skip
-ALSO_OURS = ("partition", "account", "job_name")  # free for --sbatch unless they are given too
-DECIDED_BY_SLURM = ("node_rank", "master_addr", "standalone", "rdzv_endpoint", "cpu_list", "server_id", "detach")
-PASSED_ON = {"memory": "mem", "time": "time", "partition": "partition", "account": "account", "signal": "signal"}
 
 
-def device_count(slurm: Options, launch: Options) -> int:
+def device_count(slurm: Slurm, placement: Placement) -> int:
     """Return the accelerators on each node: those asked for, or those that the launch options need."""
-    entries = [entry.split(":") for name in ("gpus", "gres") if name in slurm for entry in slurm[name].split(",")]
+    entries = [entry.split(":") for resource in _resources(slurm) for entry in resource.split(",")]
     counts = [whole_number(parts[-1]) or 1 for parts in entries if parts[0].lower() in DEVICE_RESOURCES]
-    ranks = launch.get("nproc_per_node", 1)
+    ranks = placement.nproc_per_node or 1
     if len(counts) > 1:
         raise InputError("--gpus and --gres ask for accelerators twice", remedy="keep one")
-    if counts or "devices_per_rank" not in launch or not isinstance(ranks, int):
+    if counts or not placement.devices_per_rank or not isinstance(ranks, int):
         return sum(counts)
-    return int(ranks * launch["devices_per_rank"])
+    return ranks * placement.devices_per_rank
 
 
-def directives(slurm: Options, launch: Options, trials: int | None = None) -> dict[str, str | None]:
+def _resources(slurm: Slurm) -> list[str]:
+    return [resource for resource in (slurm.gpus, slurm.gres) if resource]
+
+
+def directives(slurm: Slurm, launch: LaunchOptions, trials: int | None = None) -> dict[str, str | None]:
     """Return sbatch's options by name. Each node has one task, the launcher, unless MPI needs one for each rank."""
-    if misplaced := launch.keys() & DECIDED_BY_SLURM:
-        raise InputError(
-            f"{flag_of(min(misplaced))} has no place in a batch job, where Slurm decides it", remedy="leave it out"
-        )
-    devices = device_count(slurm, launch)
-    ranks = _ranks_of(launch, devices, trials is not None) * (trials or 1)
-    tasks = ranks if "mpi" in slurm else 1
-    asked: dict[str, str | None] = {"nodes": str(_nodes(slurm, launch)), "ntasks-per-node": str(tasks)}
-    resources = [slurm[name] for name in ("gpus", "gres") if name in slurm]
-    if devices and not device_count(slurm, {}):
+    _refuse_what_slurm_decides(launch)
+    placement = launch.placement
+    devices = device_count(slurm, placement)
+    ranks = _ranks_of(placement, devices, trials is not None) * (trials or 1)
+    tasks = ranks if slurm.mpi else 1
+    asked: dict[str, str | None] = {"nodes": str(node_count(slurm, launch)), "ntasks-per-node": str(tasks)}
+    resources = _resources(slurm)
+    if devices and not device_count(slurm, Placement()):
         resources.append(f"gpu:{devices}")
     if resources:
         asked["gres"] = ",".join(resources)
-    needed = ranks * launch.get("cores_per_rank", 1)
-    cores = slurm.get("cores", needed if needed > 1 else None)
-    if cores and cores < needed and launch.get("cpu") not in ("node", "socket", "l3", "off"):
+    needed = ranks * (placement.cores_per_rank or 1)
+    cores = slurm.cores or (needed if needed > 1 else None)
+    if cores and cores < needed and placement.cpu not in ("node", "socket", "l3", "off"):
         raise InputError(
             f"--cores {cores} is too few for {counted(ranks, 'rank')} that need {needed}", remedy="ask for that many"
         )
     if cores:  # Slurm counts hardware threads unless told otherwise
         asked.update({"cpus-per-task": str(max(1, cores // tasks)), "threads-per-core": "1"})
-    asked.update({theirs: slurm[ours] for ours, theirs in PASSED_ON.items() if ours in slurm})
-    if "requeue" in slurm:
+    signal = slurm.signal and f"{slurm.signal.name}@{slurm.signal.lead_s}"
+    passed_on = {"mem": slurm.memory, "time": slurm.time, "partition": slurm.partition, "account": slurm.account}
+    asked.update({name: value for name, value in {**passed_on, "signal": signal}.items() if value})
+    if slurm.requeue:
         asked.update({"requeue": None, "open-mode": "append"})
-    reserved = {**RESERVED, **{flag_of(name)[2:]: flag_of(name) for name in slurm.keys() & ALSO_OURS}}
-    for option in slurm.get("sbatch", ()):
+    return {**asked, **_further_directives(slurm)}
+
+
+def _refuse_what_slurm_decides(launch: LaunchOptions) -> None:
+    decided = LaunchOptions(
+        placement=Placement(cpu_list=launch.placement.cpu_list),
+        nodes=launch.nodes._replace(nnodes=None, master_port=None, rdzv_backend=None, rdzv_id=None, role=Nodes().role),
+        supervision=Supervision(detach=launch.supervision.detach),
+        ascend=Ascend(server_id=launch.ascend.server_id),
+    )
+    for option, _ in chosen(decided):
+        raise InputError(f"{option.flag} has no place in a batch job, where Slurm decides it", remedy="leave it out")
+
+
+def _further_directives(slurm: Slurm) -> dict[str, str | None]:
+    also_ours = Slurm(partition=slurm.partition, account=slurm.account, job_name=slurm.job_name)
+    reserved = {**RESERVED, **{option.flag[2:]: option.flag for option, _ in chosen(also_ours)}}
+    asked = {}
+    for option in slurm.sbatch:
         name, equals, value = option[2:].partition("=")
         # sbatch takes any unique start of a name.
         if ours := reserved.get(name) or next((reserved[full] for full in reserved if full.startswith(name)), None):
@@ -72,65 +97,79 @@ def directives(slurm: Options, launch: Options, trials: int | None = None) -> di
     return asked
 
 
-def with_table_shape(slurm: Options, launch: Options) -> Options:
+def with_table_shape(slurm: Slurm, launch: LaunchOptions) -> LaunchOptions:
     """Add the numbers of nodes and ranks that a rank table gives, if it exists already."""
-    path, nodes = launch.get("rank_table", ""), _nodes(slurm, launch)
-    if path == "auto" and nodes > 1:
-        raise InputError(AUTO_IS_FOR_ONE_SERVER)
-    if path == "auto" or not os.path.isfile(path):
+    path, nodes = launch.ascend.rank_table or "", node_count(slurm, launch)
+    if path == AUTO and nodes > 1:
+        raise auto_is_for_one_server()
+    if path == AUTO or not os.path.isfile(path):
         return launch
     sizes = [len(server.entries) for server in read_table(path).servers]
-    if ("nodes" in slurm or "nnodes" in launch) and nodes != len(sizes):
+    if (slurm.nodes or launch.nodes.nnodes) and nodes != len(sizes):
         raise InputError(
             f"{path} has {counted(len(sizes), 'server')}, not {nodes}", remedy="let the table decide the nodes"
         )
-    return {"nproc_per_node": max(sizes), **launch, "nnodes": (len(sizes), len(sizes))}
+    ranks = launch.placement.nproc_per_node or max(sizes)
+    if isinstance(ranks, int) and set(sizes) != {ranks} and launch.placement.nproc_per_node:
+        raise InputError(f"{path} does not give each server {counted(ranks, 'rank')}", remedy="let the table decide")
+    return launch._replace(
+        placement=launch.placement._replace(nproc_per_node=ranks),
+        nodes=launch.nodes._replace(nnodes=NodeRange(len(sizes), len(sizes))),
+    )
 
 
-def trials_at_once(slurm: Options, sweep: Options, devices: int) -> int:
+def trials_at_once(array: Array, running: Running, placement: Placement, devices: int) -> int:
     """Return how many trials an element of the array runs side by side."""
     if not devices:
-        if "trials_per_device" in sweep:
+        if running.trials_per_device:
             raise InputError(
                 "--trials-per-device needs accelerators, and none is asked for", remedy="add --gpus N or --gres"
             )
-        return int(sweep.get("parallel", 1))
-    groups = max(1, devices // (_ranks_of(sweep, devices, packs_trials=True) * sweep.get("devices_per_rank", 1)))
-    room = groups * sweep.get("trials_per_device", 1)
-    wanted = sweep.get("parallel", room)
+        return running.parallel or 1
+    groups = max(1, devices // (_ranks_of(placement, devices, packs_trials=True) * (placement.devices_per_rank or 1)))
+    room = groups * (running.trials_per_device or 1)
+    wanted = running.parallel or room
     if wanted > room:
         raise InputError(
             f"--parallel {wanted}: the devices asked for have room for {room}", remedy="see --trials-per-device"
         )
-    for flag, count in (("--parallel", wanted), ("--trials-per-job", slurm.get("trials_per_job", room))):
+    for flag, count in (("--parallel", wanted), ("--trials-per-job", array.trials_per_job or room)):
         if count < groups:
             raise InputError(
                 f"{flag} {count} would leave some of the {devices} devices idle", remedy="ask for fewer of them"
             )
-    return int(wanted)
+    return wanted
 
 
-def _nodes(slurm: Options, launch: Options) -> int:
-    nodes: int = slurm.get("nodes") or launch.get("nnodes", (1, 1))[1]
-    if launch.get("nnodes", (nodes, nodes)) != (nodes, nodes):
+def node_count(slurm: Slurm, launch: LaunchOptions) -> int:
+    stated = launch.nodes.nnodes
+    nodes = slurm.nodes or (stated.most if stated else 1)
+    if stated not in (None, (nodes, nodes)):
         raise InputError(f"--nnodes does not say {nodes} as --nodes does", remedy="give --nodes alone")
-    if nodes > 1 and launch.get("max_restarts"):
-        raise InputError("--max-restarts cannot be agreed between several nodes", remedy="use --requeue")
     return nodes
 
 
-def _ranks_of(launch: Options, devices: int, packs_trials: bool) -> int:
+def known_ranks(slurm: Slurm, launch: LaunchOptions) -> int | None:
+    """Return how many ranks each node will have, unless only the node can tell."""
+    placement, devices = launch.placement, device_count(slurm, launch.placement)
+    wanted = placement.nproc_per_node or (None if launch.ascend.rank_table else 1)
+    if wanted in ("auto", "gpu") and devices:
+        return max(1, devices // (placement.devices_per_rank or 1))
+    return wanted if isinstance(wanted, int) else 1 if slurm.mpi else None
+
+
+def _ranks_of(placement: Placement, devices: int, packs_trials: bool) -> int:
     """Return how many ranks each node will have, as far as is known here, and check them against its devices."""
-    wanted, each = launch.get("nproc_per_node"), launch.get("devices_per_rank", 1)
-    if "devices" in launch and sorted(launch["devices"]) != list(range(devices)):
+    wanted, each = placement.nproc_per_node, placement.devices_per_rank or 1
+    if placement.devices and sorted(placement.devices) != list(range(devices)):
         raise InputError(
             "an allocation numbers its devices from 0, whichever they are", remedy="use --gpus in place of --devices"
         )
-    if not devices and (wanted == "gpu" or launch.keys() & {"isolate_devices", "devices_per_rank"}):
+    if not devices and (wanted == "gpu" or placement.isolate_devices or placement.devices_per_rank):
         raise InputError("the launch needs accelerators, and none is asked for", remedy="add --gpus N or --gres dcu:N")
     if wanted in ("auto", "gpu"):
         ranks = max(1, devices // each)
-    elif isinstance(wanted, int) or "devices_per_rank" in launch:
+    elif isinstance(wanted, int) or placement.devices_per_rank:
         ranks = wanted if isinstance(wanted, int) else 1
     else:
         return 1  # a lone rank has all the devices, and the others count what they find
@@ -139,4 +178,4 @@ def _ranks_of(launch: Options, devices: int, packs_trials: bool) -> int:
             f"{counted(ranks, 'rank')} of {counted(each, 'device')} would not fit the {devices} asked for on each node",
             remedy="make them agree, or use --nproc-per-node auto",
         )
-    return int(ranks)
+    return ranks

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
+from bindlaunch.options.jobs import Slurm
 from bindlaunch.options.supervision import FAILURE_FILE
-from bindlaunch.planning.request import Options
 
 
 class Body(NamedTuple):
@@ -24,8 +24,8 @@ def option_words(directives: Mapping[str, str | None]) -> list[str]:
     return [f"--{name}" if value is None else f"--{name}={value}" for name, value in directives.items()]
 
 
-def script_text(directives: Mapping[str, str | None], slurm: Options, body: Body) -> str:
-    modules = [name for names in slurm.get("modules", ()) for name in names]
+def script_text(directives: Mapping[str, str | None], slurm: Slurm, body: Body) -> str:
+    modules = [name for names in slurm.modules for name in names]
     lines = ["#!/bin/bash -l" if modules else "#!/bin/bash"]  # `module` is defined in login shells
     lines += [
         f"#SBATCH --{name}{'' if value is None else '=' + _for_sbatch(value)}" for name, value in directives.items()
@@ -37,19 +37,19 @@ def script_text(directives: Mapping[str, str | None], slurm: Options, body: Body
         *(f"module load {shlex.quote(name)}" for name in modules),
     ]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in body.variables.items()]
-    if directives["nodes"] != "1" and "mpi" not in slurm:
+    if directives["nodes"] != "1" and not slurm.mpi:
         name = '"$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"'
         lines.append(f"export {FAILURE_FILE}={shlex.quote(body.job_folder + '/failure.')}{name}")
     nodes, tasks = int(directives["nodes"] or 1), int(directives["ntasks-per-node"] or 1)
     step = ["srun", f"--ntasks={nodes * tasks}", f"--ntasks-per-node={tasks}", "--kill-on-bad-exit", "--export=ALL"]
-    step += ["--cpu-bind=none", *([f"--mpi={slurm['mpi']}"] if "mpi" in slurm else [])]
+    step += ["--cpu-bind=none", *([f"--mpi={slurm.mpi}"] if slurm.mpi else [])]
     # Some releases of srun do not inherit the job's count.
     step += option_words({name: directives[name] for name in directives.keys() & {"cpus-per-task"}})
-    if "container_image" in slurm:
-        mounts = ",".join([*slurm.get("container_mounts", ()), f"{body.folder}:{body.folder}"])
-        step += [f"--container-image={slurm['container_image']}", f"--container-mounts={mounts}"]
+    if slurm.container_image:
+        mounts = ",".join([*slurm.container_mounts, f"{body.folder}:{body.folder}"])
+        step += [f"--container-image={slurm.container_image}", f"--container-mounts={mounts}"]
         step += [f"--container-workdir={body.folder}"]
-    elif "container_mounts" in slurm:
+    elif slurm.container_mounts:
         raise InputError("--container-mounts needs --container-image", remedy="add it")
     index = ' "$SLURM_ARRAY_TASK_ID"' if body.is_array else ""
     return "\n".join([*lines, f"exec {shlex.join(step)} \\\n    {shlex.join(body.command)}{index}", ""])

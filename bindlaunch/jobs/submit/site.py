@@ -7,11 +7,11 @@ from collections.abc import Mapping
 
 from bindlaunch.jobs.yamlfile import MAX_FILE_MIB, YamlFile
 from bindlaunch.messages import say
-from bindlaunch.options.jobs import SLURM_OPTIONS
-from bindlaunch.options.launch import Given
+from bindlaunch.options.declaration import Given, among, given_by, without
+from bindlaunch.options.jobs import SLURM_OPTIONS, Slurm
 from bindlaunch.userfile import read_text
 
-DEVICE_OPTIONS = {"gpus", "gres"}  # either replaces both
+DEVICE_OPTIONS = given_by(Slurm(gpus="any", gres="any"))  # either replaces both
 
 
 def site_defaults(env: Mapping[str, str]) -> Given:
@@ -30,8 +30,8 @@ def layered(*layers: Given) -> Given:
     """Later layers win, except that options which may be repeated add up."""
     given: dict[str, str | bool | tuple[str, ...]] = {}
     for layer in layers:
-        if layer.keys() & DEVICE_OPTIONS:
-            given = {name: typed for name, typed in given.items() if name not in DEVICE_OPTIONS}
+        if among(layer, DEVICE_OPTIONS):
+            given = without(given, DEVICE_OPTIONS)
         for name, typed in layer.items():
             earlier = given.get(name)
             given[name] = (*earlier, *typed) if isinstance(earlier, tuple) and isinstance(typed, tuple) else typed

@@ -7,8 +7,9 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 
-from bindlaunch.jobs.sweep.grid import Parameters
+from bindlaunch.jobs.grid import Parameters
 from bindlaunch.jobs.yamlfile import Value
+from bindlaunch.options.jobs import Booleans, Style
 
 NO_DEVICE, OTHER_DEVICES = "none", "other"
 
@@ -25,11 +26,11 @@ def device_case(cases: Mapping[str, Parameters], model: str | None, has_device: 
     return cases.get(OTHER_DEVICES, {})
 
 
-def arguments(parameters: Parameters, style: str, booleans: str) -> list[str]:
+def arguments(parameters: Parameters, style: Style, booleans: Booleans) -> list[str]:
     return [word for name, value in parameters.items() for word in _words(name, value, style, booleans)]
 
 
-def _words(name: str, value: Value, style: str, booleans: str) -> Iterator[str]:
+def _words(name: str, value: Value, style: Style, booleans: Booleans) -> Iterator[str]:
     if isinstance(value, bool) and (booleans == "value" or style == "hydra"):
         value = str(value).lower()
     flag = name if name.startswith("-") else f"--{name}"
@@ -44,12 +45,12 @@ def _words(name: str, value: Value, style: str, booleans: str) -> Iterator[str]:
     elif value == "{device_ids}" or not flag.startswith("--") or (style == "space" and not value.startswith("-")):
         yield from (flag, value)
     else:  # argparse takes -1e-3 after a space for another option
-        yield f"{flag}={at_home(value)}"
+        yield f"{flag}={expand_home(value)}"
 
 
 def _for_hydra(text: str) -> str:
     """Quote what Hydra would take for a sweep, a list or a syntax error."""
-    text = at_home(text)
+    text = expand_home(text)
     if text == "{device_ids}":
         return f"[{text}]"
     if re.fullmatch(r"([\w/:+.%*@?|$-]|\$?\{[\w.:]+\})+", text, re.ASCII):
@@ -57,7 +58,7 @@ def _for_hydra(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|\Z)", lambda found: found[1] * 2 + (found[2] and "\\'"), text) + "'"
 
 
-def at_home(word: str) -> str:
+def expand_home(word: str) -> str:
     """A leading ~/ is the only thing of a shell's that is expanded: `$VAR` and `*` stay text."""
     return os.path.expanduser(word) if word.startswith("~/") else word
 

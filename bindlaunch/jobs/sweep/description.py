@@ -9,14 +9,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import InputError
+from bindlaunch.jobs.grid import Parameters, grid_points, grid_size, random_points
 from bindlaunch.jobs.jobfile import JobFile
-from bindlaunch.jobs.sweep.grid import Parameters, grid_points, grid_size, random_points
-from bindlaunch.options.jobs import SWEEP_OPTIONS, TRIAL_OPTIONS
-from bindlaunch.options.launch import Given, parse
-from bindlaunch.planning.request import Options
+from bindlaunch.options.declaration import (
+    Given,
+    given_by,
+    read,
+)
+from bindlaunch.options.jobs import Grid, Running, SweepOptions
+from bindlaunch.options.launch import LaunchOptions, Program
 
 ID_DIGITS = 16
-USUAL_SPELLING = {"style": "space", "booleans": "flag"}
 
 
 class Trial(NamedTuple):
@@ -33,11 +36,15 @@ class Sweep(NamedTuple):
     trials: Callable[[], Iterable[Trial]]
 
     @property
-    def options(self) -> Options:
-        return parse(self.given, {**SWEEP_OPTIONS, **TRIAL_OPTIONS})
+    def options(self) -> SweepOptions:
+        return read(SweepOptions, self.given)
+
+    @property
+    def launch(self) -> LaunchOptions:
+        return read(LaunchOptions, self.given)
 
 
-def trial_id(command: Sequence[str], parameters: Parameters, spelling: Mapping[str, str]) -> str:
+def trial_id(command: Sequence[str], parameters: Parameters, spelling: Given) -> str:
     """Name a trial by what it runs, not by its place in the grid or its device, so that the file can be edited."""
     content = [command, {name: value for name, value in parameters.items() if value is not None}, spelling]
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:ID_DIGITS]
@@ -45,22 +52,20 @@ def trial_id(command: Sequence[str], parameters: Parameters, spelling: Mapping[s
 
 def describe(file: JobFile, given: Given, target: Sequence[str]) -> Sweep:
     """Join a file with the command line, which wins."""
-    given = {"dir": os.path.splitext(os.path.basename(file.path))[0] + ".sweep", **file.launch, **file.sweep, **given}
-    command = tuple(target) or file.command
-    if not target:
-        given["expand"] = True
-    options = parse(given, {**SWEEP_OPTIONS, **TRIAL_OPTIONS})
-    spelling = {name: options[name] for name, usual in USUAL_SPELLING.items() if options.get(name, usual) != usual}
-    is_random = options.get("search_type") == "random"
-    if is_random != ("trials" in options):
+    usual = Running(dir=os.path.splitext(os.path.basename(file.path))[0] + ".sweep")
+    given = {**given_by(usual), **file.launch, **file.sweep, **given, **given_by(Program(expand=not target))}
+    command, grid = tuple(target) or file.command, read(SweepOptions, given).grid
+    read(LaunchOptions, given)  # a bad value is refused even where nothing is launched
+    spelling = given_by(Grid(style=grid.style, booleans=grid.booleans))
+    if (grid.search_type == "random") != bool(grid.trials):
         raise InputError(
             "a random search needs --trials N, and a grid takes none",
             remedy="give both --search-type random and --trials",
         )
 
     def points() -> Iterator[Parameters]:
-        if is_random:
-            return random_points(file.axes, options["trials"], options.get("seed", 0))
+        if grid.trials:
+            return random_points(file.axes, grid.trials, grid.seed)
         return grid_points(file.axes)
 
     def trials() -> Iterator[Trial]:
@@ -68,5 +73,5 @@ def describe(file: JobFile, given: Given, target: Sequence[str]) -> Sweep:
             parameters = {**point, **file.defaults}
             yield Trial(trial_id(command, parameters, spelling), parameters)
 
-    count = options["trials"] if is_random else grid_size(file.axes)
+    count = grid.trials or grid_size(file.axes)
     return Sweep(command, file.by_device, given, tuple(file.axes), count, trials)

@@ -8,6 +8,11 @@ from collections.abc import Sequence
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.sweep import store
 from bindlaunch.jobs.sweep.description import Sweep, Trial
+from bindlaunch.options.declaration import (
+    Given,
+    read,
+)
+from bindlaunch.options.jobs import Running
 
 
 def save_manifest(path: str, sweep: Sweep, parts: Sequence[Sequence[Trial]]) -> None:
@@ -28,15 +33,20 @@ def load_part(path: str, index: int) -> Sweep:
         )
     trials = [Trial(trial["id"], store.restored(trial["parameters"])) for trial in manifest["parts"][index]]
     by_device = {model: store.restored(case) for model, case in manifest["device_parameters"].items()}
-    given = {name: tuple(typed) if isinstance(typed, list) else typed for name, typed in manifest["options"].items()}
+    given = _given(manifest)
     return Sweep(tuple(manifest["command"]), by_device, given, tuple(manifest["axes"]), len(trials), lambda: trials)
 
 
 def failures_so_far(path: str) -> int:
     """Count the trials that have failed in any part, which --max-failures needs."""
     manifest = store.load(path, "options", "parts")
-    if "max_failures" not in manifest["options"]:
+    running = read(Running, _given(manifest))
+    if not running.max_failures:
         return 0
-    folder, submitted = manifest["options"]["dir"], os.path.getmtime(path)
+    folder, submitted = running.dir, os.path.getmtime(path)
     statuses = (store.TrialFolder(folder, trial["id"]).status() for part in manifest["parts"] for trial in part)
     return sum(status["state"] == store.FAILED and status["attempts"][-1]["ended"] > submitted for status in statuses)
+
+
+def _given(manifest: store.Document) -> Given:
+    return {name: tuple(typed) if isinstance(typed, list) else typed for name, typed in manifest["options"].items()}

@@ -5,64 +5,60 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping, Sequence
 
-from bindlaunch.ascend.hccl import base_port_variable
-from bindlaunch.context.model import DEFAULT_PORT, Job
+from bindlaunch.ascend.hccl import npus
+from bindlaunch.context.model import DEFAULT_PORT, Master, TrialPlace
+from bindlaunch.environment.placeholders import RANK_PLACEHOLDERS, fill_words, placeholders
 from bindlaunch.errors import InputError
-from bindlaunch.jobs.sweep.arguments import NO_DEVICE, OTHER_DEVICES, arguments, at_home, device_case, shell_line
+from bindlaunch.jobs.grid import Parameters
+from bindlaunch.jobs.sweep.arguments import NO_DEVICE, OTHER_DEVICES, arguments, device_case, expand_home, shell_line
 from bindlaunch.jobs.sweep.description import Sweep, Trial
-from bindlaunch.jobs.sweep.grid import Parameters
-from bindlaunch.launch.process.binding import feasible
 from bindlaunch.messages import say
 from bindlaunch.notes import Notes
-from bindlaunch.planning.observe import read_topology
-from bindlaunch.planning.request import Options, placement_from
-from bindlaunch.planning.target import command_from, is_script
-from bindlaunch.policies.environment import fill_words, placeholders
+from bindlaunch.options.launch import Program
+from bindlaunch.planning.host import Host, described_topology
+from bindlaunch.planning.launch import Launch, with_commands
+from bindlaunch.planning.observe import observe
+from bindlaunch.planning.plan import plan_side_by_side
+from bindlaunch.planning.target import is_script
 from bindlaunch.policies.plan import Plan, RankPlan
-from bindlaunch.policies.planner import finish
-from bindlaunch.policies.slots import Packing, Slot, plan_slots
-from bindlaunch.topology.model import Device
+from bindlaunch.policies.slots import Packing, Slot
+from bindlaunch.topology.model import Device, Topology
 
-METRICS_FILE = "metrics.json"
-RANK_PLACEHOLDERS = ("{rank}", "{local_rank}", "{world_size}", "{device_id}", "{device_ids}", "{cores}")
+
+def plan_sweep(sweep: Sweep, topology: Topology) -> Launch:
+    """Plan the ranks of all slots. Trials are jobs of their own, whatever job the sweep itself is part of."""
+    options, running = sweep.launch, sweep.options.running
+    if sweep.axes and not options.placement.nproc_per_node:  # with no axes, the one run's lone rank has every device
+        options = options._replace(placement=options.placement._replace(nproc_per_node=1))
+    observed = observe(options, [expand_home(word) for word in sweep.command], Host(topology))
+    launch = plan_side_by_side(observed, Packing(sweep.count, running.trials_per_device, running.parallel))
+    notes = Notes(*launch.plan.messages)
+    _note_surprises(sweep, launch.plan.ranks[0].devices, observed.env, notes)
+    return launch._replace(plan=launch.plan._replace(messages=tuple(notes)))
 
 
 class Placer:
-    def __init__(self, sweep: Sweep, to_launch: bool) -> None:
-        self._sweep, self._options, self._env = sweep, sweep.options, dict(os.environ)
-        options, notes = self._options, Notes()
-        self._topology, placement = read_topology(options, self._env, to_launch), placement_from(options)
-        if sweep.axes and not placement.nproc_per_node:  # with no axes it is one run, whose lone rank has every device
-            placement = placement._replace(nproc_per_node=1)
-        self._placement = placement
-        self._command = command_from([at_home(word) for word in sweep.command], options, self._env, to_launch)
-        packing = Packing(sweep.count, options.get("trials_per_device"), options.get("parallel"))
-        self.slots = plan_slots(self._topology, placement, packing, self._env, notes)
-        _note_surprises(sweep, self.slots[0][0].devices, self._env, notes)
-        ranks = tuple(rank for slot in self.slots for rank in slot)
-        whole = Plan(ranks, len(ranks), binder=placement.binder, messages=(*self._topology.messages, *notes))
-        self.whole = feasible(whole, placement.mem is not None) if to_launch else whole
-        width = len(self.slots[0])
-        self.slots = [list(self.whole.ranks[start : start + width]) for start in range(0, len(ranks), width)]
+    def __init__(self, sweep: Sweep, launch: Launch) -> None:
+        self._words, self._options, self._job, self.whole = TrialWords(sweep), sweep.options, launch.job, launch.plan
+        # The arguments are added for each trial, as they hold its placeholders too.
+        self._arguments = launch.observed.target.arguments
+        self._observed = launch.observed._replace(target=launch.observed.target._replace(arguments=()))
+        width, ranks = len(launch.job.ranks), launch.plan.ranks
+        self.slots: list[Slot] = [list(ranks[start : start + width]) for start in range(0, len(ranks), width)]
 
     def plan(self, trial: Trial, slot: Slot, port: int = DEFAULT_PORT) -> Plan:
-        folder = os.path.abspath(os.path.join(self._options["dir"], trial.id))
-        variables = {
-            "BINDLAUNCH_TRIAL_ID": trial.id,
-            "BINDLAUNCH_TRIAL_DIR": folder,
-            "BINDLAUNCH_METRICS": os.path.join(folder, self._options.get("metrics_file", METRICS_FILE)),
-        }
-        if npus := [device.physical_id or 0 for rank in slot for device in rank.devices if device.vendor == "ascend"]:
-            variables.update(base_port_variable(min(npus), self._env))
-        job = Job(tuple(range(len(slot))), len(slot), master_port=port, run_id=trial.id, env=tuple(variables.items()))
-        plan = finish(
-            self._topology, self._placement, job, self._command._replace(arguments=()), slot, self._env, Notes()
+        folder = os.path.abspath(os.path.join(self._options.running.dir, trial.id))
+        job = self._job._replace(
+            master=Master(port=port),
+            devices=tuple(device for rank in slot for device in rank.devices),
+            trial=TrialPlace(trial.id, folder, os.path.join(folder, self._options.results.metrics_file)),
         )
-        ranks = []
+        numbered = tuple(rank._replace(rank=rank.local_rank) for rank in slot)
+        plan, ranks = with_commands(self.whole._replace(ranks=numbered), self._observed, job), []
         for rank in plan.ranks:
-            words = trial_words(self._sweep, self._options, self._command.arguments, trial, rank, len(slot))
-            ranks.append(rank._replace(argv=(*rank.argv, *map(at_home, words))))
-        return plan._replace(ranks=tuple(ranks), messages=self.whole.messages)
+            words = self._words.of(trial, self._arguments, rank, len(slot))
+            ranks.append(rank._replace(argv=(*rank.argv, *map(expand_home, words))))
+        return plan._replace(ranks=tuple(ranks))
 
 
 def _note_surprises(sweep: Sweep, devices: Sequence[Device], env: Mapping[str, str], notes: Notes) -> None:
@@ -76,49 +72,51 @@ def _note_surprises(sweep: Sweep, devices: Sequence[Device], env: Mapping[str, s
     elif cases.keys() - {NO_DEVICE, OTHER_DEVICES} and not fits:
         name = model or "unknown"
         notes.warn(f"no case of device_parameters fits the model ({name})", remedy=f"using `{OTHER_DEVICES}`, if any")
-    if env.get("RANK_TABLE_FILE") and any(device.vendor == "ascend" for device in devices):
+    if env.get("RANK_TABLE_FILE") and npus(devices):
         notes.warn("the trials inherit a RANK_TABLE_FILE that does not describe their slots", remedy="unset it")
 
 
-def trial_words(
-    sweep: Sweep, options: Options, start: Sequence[str], trial: Trial, rank: RankPlan | None, ranks: int
-) -> list[str]:
-    """Return `start` and the trial's arguments, with the placeholders filled in."""
-    parameters: Parameters = trial.parameters
-    if rank and sweep.by_device:
-        model = rank.devices[0].model if rank.devices else None
-        parameters = {**parameters, **device_case(sweep.by_device, model, bool(rank.devices))}
-    words = arguments(parameters, options.get("style", "space"), options.get("booleans", "flag"))
-    if not any("{" in word for word in (*start, *words)):
-        return [*start, *words]
-    values = {"trial_id": [trial.id], "trial_dir": [os.path.abspath(os.path.join(options["dir"], trial.id))]}
-    values.update(placeholders(rank, ranks) if rank else {})
-    return [*(fill_words(start, values) if "expand" in options else start), *fill_words(words, values)]
+class TrialWords:
+    def __init__(self, sweep: Sweep) -> None:
+        self._by_device, self._options, self._expands = sweep.by_device, sweep.options, sweep.launch.program.expand
+
+    def of(self, trial: Trial, start: Sequence[str], rank: RankPlan | None = None, ranks: int = 1) -> list[str]:
+        """Return `start` and the trial's arguments, with the placeholders filled in."""
+        parameters: Parameters = trial.parameters
+        if rank and self._by_device:
+            model = rank.devices[0].model if rank.devices else None
+            parameters = {**parameters, **device_case(self._by_device, model, bool(rank.devices))}
+        words = arguments(parameters, self._options.grid.style, self._options.grid.booleans)
+        if not any("{" in word for word in (*start, *words)):
+            return [*start, *words]
+        folder = os.path.abspath(os.path.join(self._options.running.dir, trial.id))
+        values = {"trial_id": [trial.id], "trial_dir": [folder], **(placeholders(rank, ranks) if rank else {})}
+        return [*(fill_words(start, values) if self._expands else start), *fill_words(words, values)]
 
 
 def command_lines(sweep: Sweep, shell_start: str | None = None) -> Iterator[str]:
     """Yield each trial's command as typed. What depends on the machine is filled in for its first slot."""
-    options, slot = sweep.options, None
+    trial_words, slot = TrialWords(sweep), None
     if not (sweep.command or shell_start):
         raise no_command()
-    start = () if shell_start else (*_python_for(sweep.command[0], options), *sweep.command)
+    start = () if shell_start else (*_python_for(sweep.command[0], sweep.launch.program), *sweep.command)
     for trial in sweep.trials():
-        words = [] if slot or sweep.by_device else trial_words(sweep, options, start, trial, None, 1)
+        words = [] if slot or sweep.by_device else trial_words.of(trial, start)
         if not words or any("{" in word and any(name in word for name in RANK_PLACEHOLDERS) for word in words):
             slot = slot or _first_slot(sweep)
-            words = trial_words(sweep, options, start, trial, slot[0], len(slot))
+            words = trial_words.of(trial, start, slot[0], len(slot))
         yield " ".join(filter(None, (shell_start, shell_line(words))))
 
 
-def _python_for(first_word: str, options: Options) -> tuple[str, ...]:
-    return ("python", "-m") if "module" in options else ("python",) if is_script(first_word, options) else ()
+def _python_for(first_word: str, program: Program) -> tuple[str, ...]:
+    return ("python", "-m") if program.module else ("python",) if is_script(first_word, program) else ()
 
 
 def _first_slot(sweep: Sweep) -> Slot:
-    placer = Placer(sweep, to_launch=False)
-    for warning in placer.whole.warnings:
+    launch = plan_sweep(sweep, described_topology(sweep.launch.machine))
+    for warning in launch.warnings:
         say(warning)
-    return placer.slots[0]
+    return Placer(sweep, launch).slots[0]
 
 
 def no_command() -> InputError:

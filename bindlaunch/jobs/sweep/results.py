@@ -14,10 +14,9 @@ from typing import Any
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.jobs.metrics import as_number, last_match
 from bindlaunch.jobs.sweep.description import Trial
-from bindlaunch.jobs.sweep.placing import METRICS_FILE
 from bindlaunch.jobs.sweep.store import FORMAT, RUNNING, TrialFolder
 from bindlaunch.messages import say
-from bindlaunch.planning.request import Options
+from bindlaunch.options.jobs import ResultsFormat, SweepOptions
 from bindlaunch.report.columns import table
 from bindlaunch.userfile import read_text
 
@@ -26,21 +25,21 @@ FACTS = ("id", "state", "status", "attempts", "seconds")
 Result = dict[str, Any]
 
 
-def results(trials: Iterable[Trial], options: Options, style: str) -> str:
+def results(trials: Iterable[Trial], options: SweepOptions, style: ResultsFormat) -> str:
     found = [_result(trial, options) for trial in trials]
     names = dict.fromkeys(name for result in found for name in result["parameters"])
     columns = {name: [result[name] for result in found] for name in FACTS}
     for name in names:
         values = [result["parameters"].get(name) for result in found]
-        if len(set(values)) > 1 or options.get("sort", "").removeprefix("-") == name:
+        if len(set(values)) > 1 or options.results.sort.removeprefix("-") == name:
             columns[f"parameter.{name}" if name in columns else name] = values
     metrics = [
-        *(name for name, _ in options.get("metric", ())),
+        *(name for name, _ in options.results.metric),
         *(name for result in found for name in result["metrics"]),
     ]
     for name in dict.fromkeys(metrics):
         columns[f"metric.{name}" if name in columns else name] = [result["metrics"].get(name) for result in found]
-    order = _order(columns, options.get("sort"), len(found))
+    order = _order(columns, options.results.sort, len(found))
     if style == "json":
         return json.dumps({"format": FORMAT, "trials": [_finite(found[row]) for row in order]}) + "\n"
     rows = [list(map(_cell, columns)), *([_cell(values[row]) for values in columns.values()] for row in order)]
@@ -51,12 +50,12 @@ def results(trials: Iterable[Trial], options: Options, style: str) -> str:
     return text.getvalue()
 
 
-def _result(trial: Trial, options: Options) -> Result:
-    folder = TrialFolder(options["dir"], trial.id)
+def _result(trial: Trial, options: SweepOptions) -> Result:
+    folder = TrialFolder(options.running.dir, trial.id)
     status = folder.observed_status()
     last = status["attempts"][-1] if status["attempts"] else {}
-    metrics = dict(_from_file(folder.file(options.get("metrics_file", METRICS_FILE)), status["state"] == RUNNING))
-    for name, pattern in options.get("metric", ()):
+    metrics = dict(_from_file(folder.file(options.results.metrics_file), status["state"] == RUNNING))
+    for name, pattern in options.results.metric:
         if last and (text := last_match(pattern, folder.file(last["log"]))) is not None:
             metrics[name] = text if as_number(text) is None else as_number(text)
     return {

@@ -13,13 +13,14 @@ from bindlaunch.errors import InputError, LaunchError, counted
 from bindlaunch.jobs.progress import Progress
 from bindlaunch.jobs.sweep import store
 from bindlaunch.jobs.sweep.description import Sweep, Trial
-from bindlaunch.jobs.sweep.placing import Placer, no_command
+from bindlaunch.jobs.sweep.placing import Placer, no_command, plan_sweep
 from bindlaunch.jobs.sweep.store import Lock, TrialFolder
 from bindlaunch.launch.supervise.launcher import Launcher
 from bindlaunch.messages import say
 from bindlaunch.options.jobs import MAX_TRIALS
-from bindlaunch.planning.master import claim_port
-from bindlaunch.planning.request import supervision_from
+from bindlaunch.options.supervision import Supervision
+from bindlaunch.planning.host import usable_topology
+from bindlaunch.planning.reserve import claim_port, reserve
 from bindlaunch.policies.slots import Slot
 from bindlaunch.userfile import os_errors
 
@@ -42,10 +43,11 @@ def due_trials(sweep: Sweep) -> list[Trial]:
         raise InputError(
             f"the grid has {sweep.count} points, and {MAX_TRIALS} can be run", remedy="use --search-type random"
         )
-    options = sweep.options
-    folder, retries, retry_failed = options["dir"], options.get("retries", 0), "retry_failed" in options
+    running = sweep.options.running
     return [
-        trial for trial in sweep.trials() if store.is_due(TrialFolder(folder, trial.id).status(), retries, retry_failed)
+        trial
+        for trial in sweep.trials()
+        if store.is_due(TrialFolder(running.dir, trial.id).status(), running.retries, running.retry_failed)
     ]
 
 
@@ -59,17 +61,18 @@ def lock_sweep(folder: str, beside_others: bool) -> Lock:
 
 def run_sweep(sweep: Sweep, beside_others: bool = False, earlier_failures: int = 0) -> int:
     """Run what is due. Return 0 if every trial has then succeeded."""
-    options, due = sweep.options, due_trials(sweep)
-    placer = Placer(sweep._replace(count=len(due)), to_launch=True)
-    lock_sweep(options["dir"], beside_others)
-    runner = _Runner(sweep, placer, earlier_failures)
+    folder, due = sweep.options.running.dir, due_trials(sweep)
+    launch = reserve(plan_sweep(sweep._replace(count=len(due)), usable_topology(sweep.launch.machine)))
+    placer = Placer(sweep, launch)
+    lock_sweep(folder, beside_others)
+    runner = _Runner(sweep, placer, launch.observed.options.supervision, earlier_failures)
     if due:
-        for warning in placer.whole.warnings:
-            say(warning)
-        say(f"running {counted(len(due), 'trial')}, {len(placer.slots)} at a time, in {options['dir']}")
+        for note in launch.plan.messages:
+            say(note)
+        say(f"running {counted(len(due), 'trial')}, {len(placer.slots)} at a time, in {folder}")
         with Progress(len(due), "trials") as progress:
             runner.run(iter(due), progress)
-    states = Counter(TrialFolder(options["dir"], trial.id).observed_status()["state"] for trial in sweep.trials())
+    states = Counter(TrialFolder(folder, trial.id).observed_status()["state"] for trial in sweep.trials())
     advice = "; --retry-failed runs the failed ones again" if states[store.FAILED] else ""
     say(", ".join(f"{count} {state}" for state, count in states.items()) + advice)
     if runner.launcher.stop_signal:
@@ -78,10 +81,10 @@ def run_sweep(sweep: Sweep, beside_others: bool = False, earlier_failures: int =
 
 
 class _Runner:
-    def __init__(self, sweep: Sweep, placer: Placer, failures: int) -> None:
-        self._sweep, self._options, self._placer = sweep, sweep.options, placer
-        supervision = supervision_from(self._options, os.environ)
-        self._supervision = supervision._replace(label=supervision.label or len(placer.slots[0]) > 1)
+    def __init__(self, sweep: Sweep, placer: Placer, supervision: Supervision, failures: int) -> None:
+        self._sweep, self._options, self._placer = sweep, sweep.options.running, placer
+        output = supervision.output._replace(label=supervision.output.label or len(placer.slots[0]) > 1)
+        self._supervision = supervision._replace(output=output)
         self._running: dict[int, _Running] = {}
         self._free = placer.slots[::-1]
         self._failures = failures
@@ -99,16 +102,15 @@ class _Runner:
             progress.refresh()
 
     def _may_start(self) -> bool:
-        return not self.launcher.stop_signal and self._failures < self._options.get("max_failures", MAX_TRIALS)
+        return not self.launcher.stop_signal and self._failures < (self._options.max_failures or MAX_TRIALS)
 
     def _claim(self, trial: Trial) -> bool:
-        folder = TrialFolder(self._options["dir"], trial.id)
+        folder = TrialFolder(self._options.dir, trial.id)
         lock = Lock(folder.file("lock"))
-        retries = self._options.get("retries", 0)
+        retries = self._options.retries
         # The status may have changed since the list was made, so it is read again under the lock.
         if not (
-            lock.take(patience_s=0.1)
-            and store.is_due(status := folder.status(), retries, "retry_failed" in self._options)
+            lock.take(patience_s=0.1) and store.is_due(status := folder.status(), retries, self._options.retry_failed)
         ):
             lock.release()
             return False
@@ -133,7 +135,7 @@ class _Runner:
         if status["state"] == store.RUNNING:  # its supervisor was killed
             running.folder.end(status, exit_status, bool(self.launcher.stop_signal))
         attempt, failed = status["attempts"][-1], status["state"] == store.FAILED
-        if failed and self._may_start() and store.is_due(status, self._options.get("retries", 0), False):
+        if failed and self._may_start() and store.is_due(status, self._options.retries, False):
             progress.say(f"{running.trial.id} failed with status {exit_status}; trying again")
             self._start(running, status)
             return
@@ -143,5 +145,5 @@ class _Runner:
         detail = f" with status {exit_status}; see {running.folder.file(attempt['log'])}" if failed else ""
         progress.advance(f"{running.trial.id} {point}{point and ' '}{status['state']}{detail}", notable=failed)
         self._failures += failed
-        if failed and self._failures == self._options.get("max_failures"):
+        if failed and self._failures == self._options.max_failures:
             progress.say(f"{counted(self._failures, 'trial')} failed (--max-failures), so no more are started")

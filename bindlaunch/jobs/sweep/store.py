@@ -13,8 +13,8 @@ from typing import Any
 
 from bindlaunch import userfile
 from bindlaunch.errors import InputError
+from bindlaunch.jobs.grid import Parameters
 from bindlaunch.jobs.sweep.description import Trial
-from bindlaunch.jobs.sweep.grid import Parameters
 from bindlaunch.messages import say
 from bindlaunch.policies.document import plan_document
 from bindlaunch.policies.plan import Plan

@@ -50,7 +50,7 @@ class Relay:
             if folder := self.routes.log_folder(rank, attempt):
                 os.makedirs(folder, exist_ok=True)
             if rank.folder and not rank.helper:
-                from bindlaunch.launch.rankdir import write_environment  # it brings shutil
+                from bindlaunch.launch.output.rankdir import write_environment  # it brings shutil
 
                 write_environment(rank.folder, env)
         except OSError as error:
@@ -99,8 +99,8 @@ class Relay:
             stream.finish()
         supervision = self._supervision
         for number, words in (
-            (STDOUT, supervision.duplicate_stdout_filters),
-            (STDERR, supervision.duplicate_stderr_filters),
+            (STDOUT, supervision.output.duplicate_stdout_filters),
+            (STDERR, supervision.output.duplicate_stderr_filters),
         ):
             if words and (folder := self.routes.attempt_folder(self._attempt)):
                 self._copy_matches(number, [os.fsencode(word) for word in words], folder)

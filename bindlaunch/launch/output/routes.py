@@ -34,24 +34,26 @@ class Routes:
 
     def route(self, rank: RankPlan, stream: int, attempt: int) -> Route:
         supervision = self._supervision
-        teed, redirected = (_selects(choice, rank, stream) for choice in (supervision.tee, supervision.redirects))
+        teed, redirected = (
+            _selects(choice, rank, stream) for choice in (supervision.output.tee, supervision.output.redirects)
+        )
         paths = [os.path.join(rank.folder, f"{rank.helper}.txt" if rank.helper else RANK_LOG)] if rank.folder else []
         if folder := self.log_folder(rank, attempt):
             if teed or redirected:
                 paths.append(os.path.join(folder, f"{STREAM_NAMES[stream]}.log"))
-            elif supervision.log_dir:
+            elif supervision.output.log_dir:
                 paths.append(os.path.join(folder, "output.log"))
-        shown = supervision.local_ranks_filter
-        on_console = teed or not (redirected or (rank.folder and not supervision.label and shown is None))
+        shown = supervision.output.local_ranks_filter
+        on_console = teed or not (redirected or (rank.folder and not supervision.output.label and shown is None))
         if shown is not None and (rank.local_rank not in shown or rank.helper):
             on_console = False
         return Route(on_console, os.fsencode(self._label(rank, teed)), tuple(paths))
 
     def _label(self, rank: RankPlan, teed: bool) -> str:
-        template = self._supervision.log_line_prefix_template
-        if self._supervision.label and not template:
+        template = self._supervision.output.log_line_prefix_template
+        if self._supervision.output.label and not template:
             return f"[{f'{self._host}:' if self._plan.nnodes > 1 else ''}{rank.helper or rank.rank}] "
-        if not (teed or self._supervision.label):
+        if not (teed or self._supervision.output.label):
             return ""
         from string import Template
 

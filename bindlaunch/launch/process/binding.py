@@ -12,11 +12,12 @@ from bindlaunch.idlist import format_ids
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.programs import find_program
 from bindlaunch.notes import warning
+from bindlaunch.options.placement import Binder
 from bindlaunch.policies.binders import binder_words
 from bindlaunch.policies.plan import Memory, Plan, RankPlan
 
 
-def binding_calls(rank: RankPlan, binder: str) -> list[Callable[[], object]]:
+def binding_calls(rank: RankPlan, binder: Binder) -> list[Callable[[], object]]:
     """Return the calls that bind a process, as far as the binder's own program will not."""
     calls: list[Callable[[], object]] = []
     if binder == "native" and os.sched_getaffinity(0) != set(rank.cpus):
@@ -64,7 +65,7 @@ def feasible(plan: Plan, memory_was_asked_for: bool) -> Plan:
     return plan._replace(messages=(*plan.messages, note))
 
 
-def _try(rank: RankPlan, binder: str) -> None:
+def _try(rank: RankPlan, binder: Binder) -> None:
     kernel.try_memory_policy(*rank.memory)
     if binder == "numactl" and rank.memory.policy == "preferred" and len(rank.memory.nodes) > 1:
         import subprocess

@@ -15,6 +15,7 @@ from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.process.binding import binding_calls
 from bindlaunch.launch.process.programs import NOT_EXECUTABLE, NOT_FOUND, find_program
 from bindlaunch.messages import encoded
+from bindlaunch.options.placement import Binder
 from bindlaunch.policies.binders import binder_words
 from bindlaunch.policies.plan import RankPlan
 
@@ -39,7 +40,7 @@ def restore_signals() -> None:
 class RankCommand:
     """All that a process needs to become a rank, worked out before the fork."""
 
-    def __init__(self, rank: RankPlan, binder: str, env: Mapping[str, str]) -> None:
+    def __init__(self, rank: RankPlan, binder: Binder, env: Mapping[str, str]) -> None:
         self._rank, self._binding = rank, binding_calls(rank, binder)
         words = [*binder_words(rank, binder), *rank.argv]
         self._program = program = words[0]

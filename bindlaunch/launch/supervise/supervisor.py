@@ -11,6 +11,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from bindlaunch.environment.supervision import RESTART_COUNT, attempt_variables
 from bindlaunch.errors import LaunchError, abridged
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.obstacles import system_limits
@@ -142,7 +143,8 @@ class Supervisor:
 
     def _start(self, rank: RankPlan, attempt: int, forker: Forker) -> None:
         error_file = self._error_files.path(rank, attempt, self._output.rank_folder(rank, attempt))
-        env = {**self._inherited, **rank.env, **self._attempt_variables(attempt, error_file)}
+        own = attempt_variables(rank, self._supervision, attempt if RESTART_COUNT in rank.env else None, error_file)
+        env = {**self._inherited, **rank.env, **own}
         command = RankCommand(rank, self._plan.binder, env)
         try:
             with self._output.streams(rank, attempt, env) as pipes:
@@ -155,18 +157,8 @@ class Supervisor:
         self._tree.add(self._workers[-1])
         self._hear(events.Started(rank.name))
 
-    def _attempt_variables(self, attempt: int, error_file: str) -> dict[str, str]:
-        env = {"PYTHONFAULTHANDLER": "1"} if self._supervision.dumps_stacks else {}
-        if self._output.is_relayed:  # Python would hold its output back, seeing a pipe, and seem to hang
-            env["PYTHONUNBUFFERED"] = "1"
-        if "TORCHELASTIC_RESTART_COUNT" in self._plan.ranks[0].env:  # otherwise they are those of a torchrun above us
-            env["TORCHELASTIC_RESTART_COUNT"] = str(attempt)
-            env["TORCHELASTIC_MAX_RESTARTS"] = str(self._supervision.max_restarts)
-            env["TORCHELASTIC_ERROR_FILE"] = error_file
-        return env
-
     def _has_stdin(self, rank: RankPlan) -> bool:
-        chosen = self._supervision.stdin_rank
+        chosen = self._supervision.output.stdin_rank
         return rank is self._plan.ranks[0] if chosen is None else rank.local_rank == chosen and not rank.helper
 
     def _end_attempt(self, action: actions.EndAttempt) -> None:

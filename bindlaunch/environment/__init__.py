@@ -1,0 +1,1 @@
+"""A rank's variables, from one ordered list of pure providers."""

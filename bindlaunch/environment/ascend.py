@@ -1,0 +1,39 @@
+"""What HCCL and MindSpore read."""
+
+from __future__ import annotations
+
+from bindlaunch.ascend.hccl import base_port_variable, npu_ids, timeout_variable
+from bindlaunch.environment.subject import Subject, Values
+from bindlaunch.topology.vendors.ascend import RUNTIME
+
+TOPOLOGY_TIMEOUT_S = 600
+
+
+def rank_table(subject: Subject) -> Values:
+    if not (table := subject.job.table):
+        return {}
+    names = ["RANK_TABLE_FILE", *({"MINDSPORE_HCCL_CONFIG_PATH"} & subject.inherited.keys())]
+    # A table's ranks are on NPUs, even where none can be seen from here.
+    return {**dict.fromkeys(names, table.path), **{theirs: subject.rank.env[ours] for theirs, ours in RUNTIME.synonyms}}
+
+
+def hccl(subject: Subject) -> Values:
+    job, timeout_s = subject.job, subject.options.ascend.hccl_connect_timeout
+    port_range = job.table.port_range if job.table else min(npu_ids(job.devices), default=None)
+    if port_range is None:
+        return timeout_variable(timeout_s, {})
+    return {**timeout_variable(timeout_s, subject.inherited), **base_port_variable(port_range, subject.inherited)}
+
+
+def msrun(subject: Subject) -> Values:
+    """Without a rank table, MindSpore's workers meet at a scheduler, which is the same command in another role."""
+    if not subject.options.ascend.msrun:
+        return {}
+    rank, master = subject.rank, subject.job.master
+    return {
+        "MS_SCHED_HOST": master.ip or master.address or "",
+        "MS_SCHED_PORT": master.port,
+        "MS_WORKER_NUM": subject.job.world_size,
+        **subject.unless_inherited({"MS_TOPO_TIMEOUT": TOPOLOGY_TIMEOUT_S}),
+        **({"MS_ROLE": "MS_SCHED"} if rank.helper else {"MS_ROLE": "MS_WORKER", "MS_NODE_ID": rank.rank}),
+    }

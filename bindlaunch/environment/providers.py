@@ -1,0 +1,33 @@
+"""The list. Where two providers give one variable, the later wins."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from bindlaunch.environment import ascend, binding, job, supervision
+from bindlaunch.environment.subject import Provider, Subject
+from bindlaunch.policies.plan import Variables
+
+PROVIDERS: tuple[Provider, ...] = (
+    job.identity,
+    job.master,
+    job.torchrun_agent,
+    job.trial,
+    job.python_path,
+    supervision.first_attempt,
+    binding.devices,
+    binding.adapters,
+    binding.threads,
+    binding.audit,
+    ascend.rank_table,
+    ascend.hccl,
+    ascend.msrun,
+)
+
+
+def variables(subject: Subject) -> Mapping[str, str]:
+    env: dict[str, str] = {}
+    subject = subject._replace(rank=subject.rank._replace(env=env))
+    for provider in PROVIDERS:
+        env.update((name, str(value)) for name, value in provider(subject).items())
+    return Variables(env)

@@ -1,0 +1,61 @@
+"""The first half of planning: number the job, and refuse what would be wrong on any machine."""
+
+from __future__ import annotations
+
+from bindlaunch.context.model import Job, Task
+from bindlaunch.errors import InputError, PlacementError
+from bindlaunch.idlist import format_ids
+from bindlaunch.notes import Notes
+from bindlaunch.options.placement import BindMap
+from bindlaunch.options.rules import AROUND_EXEC
+from bindlaunch.options.supervision import Supervision
+from bindlaunch.planning.membership import completed, job_of_node, job_of_task
+from bindlaunch.planning.observe import Observed
+from bindlaunch.planning.table_job import job_of_table
+from bindlaunch.policies.mapfile import require_entries
+
+FOLDER_PLACEHOLDERS = ("{rank}", "{local_rank}", "{device_id}", "{device_ids}")
+
+
+def number_job(observed: Observed, notes: Notes) -> tuple[Job, Task | None]:
+    """Return the job, and our task in it if we are one rank."""
+    options, own = observed.options, observed.own_task
+    if observed.table:
+        job, own = job_of_table(observed, observed.table, notes)
+    elif own:
+        own = completed(observed, own, notes)
+        job = job_of_task(observed, own, notes)
+    else:
+        job = job_of_node(observed)
+    local_ranks = [own.local_rank] if own else range(len(job.ranks))
+    check_supervision(options.supervision, len(job.ranks), has_other_launchers=job.world_size > len(local_ranks))
+    for policy in (options.placement.cpu, options.placement.mem):
+        if isinstance(policy, BindMap):
+            require_entries(policy, local_ranks)
+    if pattern := options.folders.rank_dir:
+        if len(job.ranks) > 1 and not any(name in pattern for name in FOLDER_PLACEHOLDERS):
+            raise shared_folder(pattern)
+        if job.nnodes > 1 and "{rank}" not in pattern:
+            notes.warn(
+                f"--rank-dir {pattern} is the same on every node", remedy="on a shared file system, put {rank} in it"
+            )
+    return job, own
+
+
+def shared_folder(pattern: str) -> PlacementError:
+    return PlacementError(f"--rank-dir {pattern} would give two ranks one folder", remedy="put {rank} in it")
+
+
+def check_supervision(supervision: Supervision, local_size: int, has_other_launchers: bool) -> None:
+    if supervision.max_restarts and has_other_launchers:
+        raise InputError(
+            "--max-restarts cannot be agreed between the launchers of several nodes or tasks",
+            remedy=f"use Slurm's requeue (sbatch --requeue), or let torchrun restart: {AROUND_EXEC}",
+        )
+    named = {
+        "--stdin-rank": {supervision.output.stdin_rank or 0},
+        "--local-ranks-filter": supervision.output.local_ranks_filter or {0},
+    }
+    for option, local_ranks in named.items():
+        if min(local_ranks) >= local_size:
+            raise InputError(f"{option} {format_ids(local_ranks)}: the local ranks are {format_ids(range(local_size))}")
