@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from difflib import get_close_matches
-
 from bindlaunch.notes import Message
 
 REFUSED = 125
@@ -62,5 +60,7 @@ def abridged(names: list[str], limit: int = 8) -> str:
 
 def suggestion(word: str, known: list[str]) -> str:
     """Return "did you mean X?" if a known word is close, else nothing."""
+    from difflib import get_close_matches  # only a mistake needs it
+
     close = get_close_matches(word[:100], known, n=1, cutoff=0.7)
     return f"did you mean {close[0]}?" if close else ""

@@ -15,7 +15,6 @@ from bindlaunch.planning.host import Role, this_host
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan
 from bindlaunch.planning.reserve import reserve
-from bindlaunch.report.plan import plan_table
 
 
 class Verbosity(NamedTuple):
@@ -40,6 +39,8 @@ def _launch(given: Given, target: Sequence[str], role: Role) -> int:
     options = read(LaunchOptions, given)
     launch = reserve(plan(observe(options, target, this_host(options, role))))
     if read(Verbosity, given).verbose:
+        from bindlaunch.report.plan import plan_table  # it brings shlex and unicodedata
+
         sys.stderr.write(plan_table(launch.plan, heading=launch.is_first_on_node))
         sys.stderr.flush()
     for warning in launch.warnings:

@@ -11,7 +11,6 @@ from bindlaunch.options.rules import AROUND_EXEC
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.planning.membership import completed, job_of_node, job_of_task
 from bindlaunch.planning.observe import Observed
-from bindlaunch.planning.table_job import job_of_table
 from bindlaunch.policies.mapfile import require_entries
 
 FOLDER_PLACEHOLDERS = ("{rank}", "{local_rank}", "{device_id}", "{device_ids}")
@@ -21,6 +20,8 @@ def number_job(observed: Observed, notes: Notes) -> tuple[Job, Task | None]:
     """Return the job, and our task in it if we are one rank."""
     options, own = observed.options, observed.own_task
     if observed.table:
+        from bindlaunch.planning.table_job import job_of_table  # it brings json, hashlib and socket
+
         job, own = job_of_table(observed, observed.table, notes)
     elif own:
         own = completed(observed, own, notes)

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
+from bindlaunch.ascend.hccl import npus
 from bindlaunch.context.model import Task
+from bindlaunch.errors import InputError
 from bindlaunch.options.declaration import with_defaults
 from bindlaunch.options.launch import LaunchOptions
 from bindlaunch.options.placement import BindMap, Placement
 from bindlaunch.options.rules import settled
 from bindlaunch.planning.host import Host
-from bindlaunch.planning.table import FoundTable, find_table
 from bindlaunch.planning.target import Target, find_target
+from bindlaunch.policies.devices import job_devices
 from bindlaunch.policies.mapfile import CPU_ARRAYS, MEMORY_ARRAYS, parse_map
 from bindlaunch.userfile import read_text
+
+if TYPE_CHECKING:
+    from bindlaunch.planning.table import FoundTable
 
 MAX_MAP_MIB = 1
 
@@ -39,7 +44,21 @@ def observe(options: LaunchOptions, words: Sequence[str], host: Host) -> Observe
     options = settled(with_defaults(options, host.defaults), env)
     options = options._replace(placement=_with_maps(options.placement))
     target = find_target(words, options, env)
-    return Observed(options, env, host, target, find_table(options, env, host), needs_supervisor)
+    return Observed(options, env, host, target, _table(options, env, host), needs_supervisor)
+
+
+def inherited_table(options: LaunchOptions, host: Host) -> str | None:
+    return host.rank_table if host.rank_table and npus(job_devices(host.topology, options.placement)) else None
+
+
+def _table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> FoundTable | None:
+    if path := options.ascend.rank_table or (None if options.ascend.msrun else inherited_table(options, host)):
+        from bindlaunch.planning.table import find_table  # it brings json, hashlib and socket
+
+        return find_table(path, options, env, host)
+    if options.ascend.server_id:
+        raise InputError("--server-id chooses a server of a rank table", remedy="add --rank-table FILE")
+    return None
 
 
 def _with_maps(placement: Placement) -> Placement:

@@ -9,8 +9,7 @@ from bindlaunch.notes import Notes
 from bindlaunch.options.placement import Placement
 from bindlaunch.planning.job import number_job, shared_folder
 from bindlaunch.planning.launch import Launch, with_commands
-from bindlaunch.planning.observe import Observed
-from bindlaunch.planning.table import inherited_table
+from bindlaunch.planning.observe import Observed, inherited_table
 from bindlaunch.policies.devices import job_devices
 from bindlaunch.policies.plan import Memory, Plan, RankPlan
 from bindlaunch.policies.planner import place_node

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import _socket  # `socket` adds nothing that is needed here, and 4 ms to every launch
+import contextlib
 import errno
 import os
-import socket
 import sys
 
 from bindlaunch import userfile
@@ -41,14 +42,14 @@ def made_ready(plan: Plan, memory_was_asked_for: bool) -> Plan:
 def claim_port(port: int = 0) -> int | None:
     """Return the port, or a free one for 0, if a server could listen there now."""
     try:
-        probe = socket.socket()
+        probe = _socket.socket()
     except OSError as error:
         raise LaunchError(
             f"cannot look for a free port: {error.strerror}", remedy="this container must allow sockets"
         ) from error
-    with probe:
+    with contextlib.closing(probe):
         try:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, bool(port))
+            probe.setsockopt(_socket.SOL_SOCKET, _socket.SO_REUSEADDR, bool(port))
             probe.bind(("", port))
         except OSError as error:
             if error.errno in (errno.EADDRINUSE, errno.EACCES):
@@ -111,7 +112,7 @@ def _ask_mpi(size: int) -> tuple[str, int]:
 
 def _resolved(host: str) -> str:
     try:
-        return host if ":" in host else socket.gethostbyname(host)
+        return host if ":" in host else _socket.gethostbyname(host)
     except (OSError, UnicodeError) as error:
         raise LaunchError(
             f"MindSpore needs the address of {host}, which does not resolve", remedy="give it with --master-addr"

@@ -9,7 +9,6 @@ from functools import cache
 from typing import NamedTuple
 
 from bindlaunch.ascend.files import device_addresses, host_addresses, read_table, server_table
-from bindlaunch.ascend.hccl import npus
 from bindlaunch.ascend.locate import named_server, this_server
 from bindlaunch.ascend.table import RankTable, Server
 from bindlaunch.ascend.writer import table_text
@@ -30,13 +29,8 @@ class FoundTable(NamedTuple):
     unwritten_text: str | None = None
 
 
-def find_table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> FoundTable | None:
+def find_table(path: str, options: LaunchOptions, env: Mapping[str, str], host: Host) -> FoundTable:
     ascend = options.ascend
-    path = ascend.rank_table or (None if ascend.msrun else inherited_table(options, host))
-    if not path:
-        if ascend.server_id:
-            raise InputError("--server-id chooses a server of a rank table", remedy="add --rank-table FILE")
-        return None
     if (options.placement.devices_per_rank or 1) > 1:
         raise InputError("a rank table gives each rank one device", remedy="leave --devices-per-rank out")
     table, text = (
@@ -45,10 +39,6 @@ def find_table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> Fo
     check_room(table, options, host)
     own_rank = Process(env).number("RANK_ID") if host.task is LONE_TASK else None
     return FoundTable(table, _find_server(options, env, table, own_rank), os.path.realpath(table.path), own_rank, text)
-
-
-def inherited_table(options: LaunchOptions, host: Host) -> str | None:
-    return host.rank_table if host.rank_table and npus(job_devices(host.topology, options.placement)) else None
 
 
 def _own_table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> tuple[RankTable, str]:
