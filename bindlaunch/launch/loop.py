@@ -28,6 +28,9 @@ class Loop:
         """Call the handler after this delay, unless it is due already."""
         self._timers.setdefault(handler, time.monotonic() + delay_s)
 
+    def cancel(self, handler: Callable[[], None]) -> None:
+        self._timers.pop(handler, None)
+
     def step(self, deadline: float) -> None:
         """Handle what happens next, waiting no longer than until `deadline` on the monotonic clock."""
         due = min([deadline, *self._timers.values()])
@@ -36,7 +39,7 @@ class Loop:
             if handler := self._handlers.get(descriptor):
                 handler()
         for handler, due in list(self._timers.items()):
-            if due <= time.monotonic():
+            if due <= time.monotonic() and handler in self._timers:
                 del self._timers[handler]
                 handler()
 

@@ -1,9 +1,12 @@
 """An interactive shell on a pseudo-terminal."""
 
 import contextlib
+import fcntl
 import os
 import pty
 import re
+import struct
+import termios
 
 from tests.support.running import wait_for
 
@@ -22,6 +25,12 @@ class Terminal:
 
     def type(self, keys):
         os.write(self._master, keys.encode())
+
+    def resize(self, rows, columns):
+        fcntl.ioctl(self._master, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+    def echoes(self):
+        return bool(termios.tcgetattr(self._master)[3] & termios.ECHO)
 
     def expect(self, pattern):
         def found():

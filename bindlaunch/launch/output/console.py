@@ -14,6 +14,7 @@ from bindlaunch.launch.loop import Loop
 
 FULL_BYTES = 1 << 20
 FILE_CHUNK_BYTES = 1 << 18
+ERASE_LINE = b"\r\x1b[K"
 
 
 class Sink:
@@ -28,7 +29,7 @@ class Sink:
                 if not (path := os.ttyname(descriptor)).endswith("ptmx"):
                     descriptor = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOCTTY)
         mode = os.fstat(descriptor).st_mode
-        self._descriptor = descriptor
+        self.descriptor = descriptor
         self._can_block = self.is_terminal or stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
         self._poll = select.poll()
         self._poll.register(descriptor, select.POLLOUT)
@@ -38,6 +39,7 @@ class Sink:
         self.backlog_bytes = 0
         self.reader_is_gone = False
         self.open_line_of: object = None  # who wrote the last line, if it is unfinished
+        self._open_line_is_bar = False
         self.waiting: list[Callable[[], None]] = []  # to be called when there is room again
 
     @property
@@ -48,6 +50,13 @@ class Sink:
         self._begin(writer, data, len(data))
         self.open_line_of = None if data.endswith(b"\n") else writer
         self._flush()
+
+    def redraw(self, writer: object, data: bytes) -> None:
+        """Draw a bar, from its carriage return on. The ranks' bars share a line, or they would flood the terminal."""
+        if self._open_line_is_bar and self.open_line_of not in (None, writer):
+            self.open_line_of, data = writer, ERASE_LINE + data
+        self.put(writer, data)
+        self._open_line_is_bar = data.rfind(b"\r") > data.rfind(b"\n")
 
     def put_file(self, writer: object, file: IO[bytes]) -> None:
         """Write what the file holds up to its position, an unfinished line, and close it."""
@@ -61,6 +70,7 @@ class Sink:
         if self.open_line_of not in (None, writer):
             self._queue.append(b"\n")
             self.backlog_bytes += 1
+        self._open_line_is_bar = False
         self._queue.append(item)
         self.backlog_bytes += size
 
@@ -80,9 +90,9 @@ class Sink:
             elif not self._write(head):
                 break
         if queue:
-            self._loop.watch(self._descriptor, self._flush, writable=True)
+            self._loop.watch(self.descriptor, self._flush, writable=True)
         else:
-            self._loop.forget(self._descriptor)
+            self._loop.forget(self.descriptor)
         while self.waiting and not self.is_full:
             self.waiting.pop()()
 
@@ -95,7 +105,7 @@ class Sink:
                 end = data.rfind(b"\n", start, start + select.PIPE_BUF) + 1 or start + select.PIPE_BUF
         failure = None
         try:
-            count = os.write(self._descriptor, memoryview(data)[start:end])
+            count = os.write(self.descriptor, memoryview(data)[start:end])
         except BlockingIOError:
             return False
         except OSError as error:

@@ -1,18 +1,21 @@
-"""Pass the ranks' output through pipes, to label, filter, keep or watch it."""
+"""Pass the ranks' output through pipes or pseudo-terminals, to label, filter, keep or watch it."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import resource
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.console import Console
+from bindlaunch.launch.output.lines import Lines
 from bindlaunch.launch.output.routes import STREAM_NAMES, Routes
 from bindlaunch.launch.output.stream import LogFile, Stream
+from bindlaunch.launch.output.terminals import copy_size, open_terminal
 from bindlaunch.options.supervision import STDERR, STDOUT, Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
 
@@ -26,6 +29,7 @@ class Relay:
         self._loop, self._console, self._supervision = loop, console, supervision
         self.routes = Routes(plan, supervision, run_folder)
         self.last_heard = time.monotonic()
+        self.listener: Callable[[RankPlan, list[str]], None] | None = None
         self._streams: dict[str, dict[int, Stream]] = {}  # by the rank's name
         self._attempt = 0
         self._said: set[object] = set()
@@ -62,34 +66,52 @@ class Relay:
             self._say_once("too few open files are allowed to keep each rank's standard error apart from its output")
         logs = {path: LogFile(path, self._keeps_logs_open, self._cannot_write) for path in {*out.paths, *err.paths}}
         streams = self._streams[rank.name] = {}
+        listener = partial(self.listener, rank) if self.listener else None
         ends: dict[int, int] = {}
         try:
             for number, route, sink in ((STDOUT, out, self._console.stdout), (STDERR, err, self._console.stderr)):
                 if number == STDERR and merged:
                     streams[number], ends[number] = streams[STDOUT], ends[STDOUT]
                 else:
-                    source, ends[number] = os.pipe()
+                    console = Lines(self._loop, sink, route.label, self._say_once) if route.on_console else None
+                    source, ends[number] = self._open_channel(console)
                     files = [logs[path] for path in route.paths]
-                    console = sink if route.on_console else None
-                    streams[number] = Stream(self._loop, source, console, route.label, files, self._say_once)
+                    streams[number] = Stream(self._loop, source, console, files, listener)
             yield ends
         finally:
             for end in set(ends.values()):
                 os.close(end)
 
+    def _open_channel(self, console: Lines | None) -> tuple[int, int]:
+        if console and console.sink.is_terminal:
+            try:
+                return open_terminal(console)
+            except OSError as error:
+                reason = "the system has none left" if error.errno == errno.ENOSPC else error.strerror
+                self._say_once(
+                    f"cannot open a pseudo-terminal for every rank ({reason}); "
+                    "the rest write to pipes, and may show no bars or colours"
+                )
+        return os.pipe()
+
+    def resize(self) -> None:
+        for stream in self._all():
+            if stream.console and stream.descriptor is not None and os.isatty(stream.descriptor):
+                copy_size(stream.console, stream.descriptor)
+
     def silent_for_s(self) -> float:
         """Return for how long no rank has written. Looking at every stream is put off until it might matter."""
         if time.monotonic() - self.last_heard >= (self._supervision.hang_timeout or float("inf")):
-            heard = [time.monotonic() if stream.is_held_up else stream.last_heard for stream in self._all()]
-            self.last_heard = max([self.last_heard, *heard])
+            self.last_heard = max([self.last_heard, *(stream.last_heard for stream in self._all())])
         return time.monotonic() - self.last_heard
 
-    def error_stream(self, rank: RankPlan) -> Stream:
-        return self._streams[rank.name][STDERR]
+    def streams_of(self, rank: RankPlan) -> list[Stream]:
+        """Return the rank's output and then its errors, or the one stream that has both; none before its start."""
+        return list(dict.fromkeys(self._streams.get(rank.name, {}).values()))
 
     def show_errors(self, rank: RankPlan) -> None:
-        stream = self.error_stream(rank)
-        stream.sink = stream.sink or self._console.stderr
+        stream, label = self._streams[rank.name][STDERR], self.routes.route(rank, STDERR, self._attempt).label
+        stream.console = stream.console or Lines(self._loop, self._console.stderr, label, self._say_once)
 
     def log_paths(self, rank: RankPlan) -> list[str]:
         return list(dict.fromkeys(log.path for stream in self._streams[rank.name].values() for log in stream.logs))

@@ -1,19 +1,19 @@
-"""One pipe from a rank. Its bytes go to the log files as they come, and to the console in whole, labelled lines."""
+"""One pipe or pseudo-terminal from a rank. Its bytes go to the log files as they come, and on to the console."""
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 from collections.abc import Callable
-from typing import IO
 
 from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.output.console import Sink
+from bindlaunch.launch.output.lines import Lines
+from bindlaunch.launch.output.text import plain_lines
 
 READ_BYTES = 1 << 16
 TAIL_BYTES = 4096
-SPOOL_ABOVE_BYTES = 1 << 16
-PROMPT_DELAY_S = 0.05  # Python's print writes a line and its end separately
+LAST_READS = 64  # a pseudo-terminal gives 4 KiB at a time
 
 
 class LogFile:
@@ -47,25 +47,27 @@ class Stream:
         self,
         loop: Loop,
         descriptor: int,
-        sink: Sink | None,
-        label: bytes,
+        console: Lines | None,
         logs: list[LogFile],
-        say: Callable[[str], None],
+        listener: Callable[[list[str]], None] | None,
     ) -> None:
-        self._loop, self._label, self._say = loop, label, say
-        self._descriptor: int | None = descriptor
-        self._unfinished = b""
-        self._spool: IO[bytes] | None = None
-        self.sink, self.logs = sink, logs
+        self._loop, self._listener = loop, listener
+        self.descriptor: int | None = descriptor
+        self.console, self.logs = console, logs
         self.tail = b""
-        self.last_heard = time.monotonic()
-        self.is_held_up = False
+        self._last_read = time.monotonic()
+        self._is_held_up = False
         os.set_blocking(descriptor, False)
         loop.watch(descriptor, self._readable)
 
+    @property
+    def last_heard(self) -> float:
+        """When the rank last wrote, or else started. One that waits for our reader counts as writing."""
+        return time.monotonic() if self._is_held_up else self._last_read
+
     def finish(self) -> None:
         """Take what is left in the pipe, however full the sink, and close it."""
-        for _ in range(16):  # a writer that we could not kill must not keep us here
+        for _ in range(LAST_READS):  # a writer that we could not kill must not keep us here
             if not self._read():
                 break
         self._close()
@@ -73,83 +75,52 @@ class Stream:
             log.close()
 
     def _readable(self) -> None:
-        if self.sink and self.sink.is_full and self._descriptor is not None:
+        if self.console and self.console.sink.is_full and self.descriptor is not None:
             # The rank blocks on its pipe, as it would on the slow reader itself.
-            self.is_held_up = True
-            self._loop.forget(self._descriptor)
-            self.sink.waiting.append(self._resume)
+            self._is_held_up = True
+            self._loop.forget(self.descriptor)
+            self.console.sink.waiting.append(self._resume)
         else:
             self._read()
 
     def _resume(self) -> None:
-        self.is_held_up, self.last_heard = False, time.monotonic()
-        if self._descriptor is not None:
-            self._loop.watch(self._descriptor, self._readable)
+        self._is_held_up, self._last_read = False, time.monotonic()
+        if self.descriptor is not None:
+            self._loop.watch(self.descriptor, self._readable)
 
     def _read(self) -> bool:
-        if self._descriptor is None:
+        if self.descriptor is None:
             return False
         try:
-            data = os.read(self._descriptor, READ_BYTES)
+            data = os.read(self.descriptor, READ_BYTES)
         except BlockingIOError:
             return False
+        except OSError as error:
+            if error.errno != errno.EIO:  # which is how a pseudo-terminal ends
+                raise
+            data = b""
         if data:
-            self.last_heard = time.monotonic()
-            self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
-            for log in self.logs:
-                log.write(data)
-            if self.sink and not self.sink.reader_is_gone:
-                self._to_console(self.sink, data)
+            self._take(data)
         # With the reader gone and no log, the rank gets the SIGPIPE that it would get without us.
-        if not data or (self.sink and self.sink.reader_is_gone and not self.logs):
+        if not data or (self.console and self.console.sink.reader_is_gone and not self.logs):
             self._close()
         return bool(data)
 
-    def _to_console(self, sink: Sink, data: bytes) -> None:
-        end = data.rfind(b"\n") + 1
-        if end:
-            self._unfinished += data[:end]
-            self._show()
-        self._unfinished += data[end:]
-        if sink.is_terminal and len(self._unfinished) <= SPOOL_ABOVE_BYTES:
-            if self._unfinished:
-                self._loop.call_soon(self._show, PROMPT_DELAY_S)
-        elif sink.is_terminal:
-            self._show()
-        elif len(self._unfinished) > SPOOL_ABOVE_BYTES:
-            self._spill(sink)
-
-    def _spill(self, sink: Sink) -> None:
-        """Keep a long line on disk until it ends. Holding the other ranks up instead could deadlock the job."""
-        import tempfile
-
-        try:
-            if self._spool is None:
-                self._spool = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 - the sink closes it
-                self._unfinished = (b"" if sink.open_line_of is self else self._label) + self._unfinished
-            while self._unfinished:
-                self._unfinished = self._unfinished[self._spool.write(self._unfinished) :]
-        except OSError as error:
-            self._say(f"cannot keep a very long line in TMPDIR ({error.strerror}); other ranks' lines may break it up")
-            self._show()
-
-    def _show(self) -> None:
-        sink, label, text = self.sink, self._label, self._unfinished
-        if sink is None:
-            return
-        if self._spool:
-            sink.put_file(self, self._spool)
-        self._unfinished, self._spool = b"", None
-        if text and label:
-            text = text[:-1].replace(b"\n", b"\n" + label) + text[-1:]
-            if sink.is_terminal:  # a progress bar returns to the start of the line, over the label
-                text = text.replace(b"\r", b"\r" + label).replace(b"\r" + label + b"\n", b"\r\n")
-        if text:
-            sink.put(self, text if sink.open_line_of is self else label + text)
+    def _take(self, data: bytes) -> None:
+        begun = self.tail[max(self.tail.rfind(b"\n"), self.tail.rfind(b"\r")) + 1 :] if self._listener else b""
+        self._last_read = time.monotonic()
+        self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
+        for log in self.logs:
+            log.write(data)
+        if self.console and not self.console.sink.reader_is_gone:
+            self.console.add(data)
+        if self._listener:
+            self._listener(plain_lines(begun + data))
 
     def _close(self) -> None:
-        if self._descriptor is not None:
-            self._loop.forget(self._descriptor)
-            os.close(self._descriptor)
-            self._descriptor = None
-            self._show()
+        if self.descriptor is not None:
+            self._loop.forget(self.descriptor)
+            os.close(self.descriptor)
+            self.descriptor = None
+            if self.console:
+                self.console.flush()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.console import Console
-from bindlaunch.launch.output.relay import Relay
+from bindlaunch.launch.output.text import plain_lines
 from bindlaunch.messages import message
 from bindlaunch.notes import Message
 from bindlaunch.options.supervision import Supervision
@@ -22,12 +22,14 @@ class Output:
     def __init__(self, loop: Loop, plan: Plan, supervision: Supervision, run_folder: str | None) -> None:
         self._loop, self._grace_s = loop, supervision.grace_s
         self._console: Console | None = None
-        self._relay: Relay | None = None
+        self._relay = None
         self._suspended = False
         self.keeps_logs = run_folder is not None
         self.restore_limits: Callable[[], None] | None = None
         self.is_relayed = supervision.relays or any(rank.folder for rank in plan.ranks)
         if self.is_relayed:
+            from bindlaunch.launch.output.relay import Relay  # a plain launch needs none of it
+
             self._relay = Relay(loop, self._opened_console(), plan, supervision, run_folder)
             self.restore_limits = self._relay.restore_limits
 
@@ -53,13 +55,37 @@ class Output:
         self._suspended = is_suspended
         if self._relay:
             self._relay.last_heard = time.monotonic()
+        self.resize()  # a stopped job is not told of a new size
 
     def show_errors(self, rank: RankPlan) -> None:
         if self._relay:
             self._relay.show_errors(rank)
 
     def last_words(self, rank: RankPlan) -> bytes:
-        return self._relay.error_stream(rank).tail if self._relay else b""
+        """Return the end of the rank's standard error, without colours."""
+        streams = self._relay.streams_of(rank) if self._relay else []
+        return "\n".join(plain_lines(streams[-1].tail)).encode() if streams else b""
+
+    def last_lines(self, rank: RankPlan) -> list[str]:
+        """Return the rank's last lines as plain text. Of two streams, the one that it wrote to last comes last."""
+        streams = sorted(self._relay.streams_of(rank) if self._relay else [], key=lambda stream: stream.last_heard)
+        return [line for stream in streams for line in plain_lines(stream.tail)]
+
+    def last_heard(self, rank: RankPlan) -> float | None:
+        """Return when the rank last wrote, or else started, on the monotonic clock; None if that is not known."""
+        return (
+            max((stream.last_heard for stream in self._relay.streams_of(rank)), default=None) if self._relay else None
+        )
+
+    def listen(self, listener: Callable[[RankPlan, list[str]], None]) -> None:
+        """Pass on what ranks started from now on write, as plain lines. An unfinished one comes again as it grows."""
+        if self._relay:
+            self._relay.listener = listener
+
+    def resize(self) -> None:
+        """Give the ranks' terminals the size that ours has now."""
+        if self._relay:
+            self._relay.resize()
 
     def log_paths(self, rank: RankPlan) -> list[str]:
         return self._relay.log_paths(rank) if self._relay else []
