@@ -8,7 +8,7 @@ bundle=$2
 mkdir "$bundle"
 "$python" - "$bundle" <<'END'
 import glob, importlib.metadata, os, shutil, sys, sysconfig
-import bindlaunch, click, cpuinfo, psutil, pynvml, rich, yaml
+import bindlaunch, click, cpuinfo, dotenv, psutil, pynvml, rich, yaml
 
 bundle, library = sys.argv[1], sysconfig.get_path("stdlib")
 home = os.path.join(bundle, os.path.relpath(library, sys.base_prefix))
@@ -17,7 +17,7 @@ os.mkdir(f"{bundle}/bin")
 shutil.copy(os.path.realpath(sys.executable), f"{bundle}/bin/python")
 for shared in glob.glob(f"{sys.base_prefix}/lib/libpython3*.so*") + glob.glob(f"{sys.base_prefix}/lib/libffi.so*"):
     shutil.copy(shared, f"{bundle}/lib")
-for package in (bindlaunch, click, cpuinfo, psutil, rich, yaml):
+for package in (bindlaunch, click, cpuinfo, dotenv, psutil, rich, yaml):
     shutil.copytree(package.__path__[0], f"{home}/{package.__name__}")
 shutil.copy(pynvml.__file__, home)
 for file in importlib.metadata.files("charset-normalizer"):  # some of its wheels have compiled code beside the package

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 
+from bindlaunch.context.model import Job
 from bindlaunch.policies.plan import RankPlan
 
 RANK_PLACEHOLDERS = ("{rank}", "{local_rank}", "{world_size}", "{device_id}", "{device_ids}", "{cores}")
@@ -19,6 +20,11 @@ def placeholders(rank: RankPlan, world_size: int) -> dict[str, list[str]]:
         "device_ids": [str(number) for number in rank.device_ids],
         "cores": [str(rank.cores)],
     }
+
+
+def placeholders_in(rank: RankPlan, job: Job) -> dict[str, list[str]]:
+    trial = {"trial_id": [job.trial.id], "trial_dir": [job.trial.folder]} if job.trial else {}
+    return {**placeholders(rank, job.world_size), **trial}
 
 
 def fill(text: str, values: Mapping[str, list[str]]) -> str:

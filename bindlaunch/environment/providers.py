@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from bindlaunch.environment import ascend, binding, job, supervision
+from bindlaunch.environment import ascend, binding, job, supervision, user
 from bindlaunch.environment.subject import Provider, Subject
 from bindlaunch.policies.plan import Variables
 
@@ -22,6 +22,7 @@ PROVIDERS: tuple[Provider, ...] = (
     ascend.rank_table,
     ascend.hccl,
     ascend.msrun,
+    user.variables,
 )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Mapping
 from decimal import Decimal
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from bindlaunch.jobs.yamlfile import INVISIBLE, MAX_FILE_MIB, Value, YamlFile
 from bindlaunch.notes import Message
 from bindlaunch.options.declaration import Given
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
+from bindlaunch.options.values import command
 from bindlaunch.userfile import read_text
 
 SECTIONS = ("command", "hyperparameters", "default_parameters", "device_parameters", "launch", "sweep", "slurm")
@@ -74,18 +74,7 @@ def parse_job_file(text: str, path: str) -> JobFile:
 
 
 def split_command(text: str) -> tuple[str, ...]:
-    text = re.sub(r"(?s)\\.", lambda found: " " if found[0][1] == "\n" else found[0], text).strip()
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise InputError(f"the command cannot be split into words: {error}") from None
-    unquoted = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", "_", text)
-    if found := re.search(r"[|;<>&]|(?<!\S)#|\n", unquoted):
-        way_out = "end the line with \\ if it goes on" if found[0] == "\n" else "quote it"
-        raise InputError(f"the command has {found[0]!r}, but no shell runs it", remedy=f"{way_out}, or use a script")
-    if re.match(r"\w+=", unquoted):
-        raise InputError("the command begins with a variable, but no shell runs it", remedy="write `env` before it")
-    return tuple(words)
+    return command(re.sub(r"(?s)\\.", lambda found: " " if found[0][1] == "\n" else found[0], text).strip())
 
 
 def _command(file: YamlFile, node: Node) -> tuple[str, ...]:

@@ -138,6 +138,10 @@ def as_given(keywords: Mapping[str, object], options: Options) -> Given:
 
 
 def _spelled(option: Option, value: object) -> str | bool | tuple[str, ...]:
+    if isinstance(value, Mapping) and option.repeats:
+        value = [f"{name}={as_word(each)}" for name, each in value.items()]
+    if isinstance(value, (list, tuple)) and option.parse is values.command:
+        return " ".join("'" + as_word(word).replace("'", "'\\''") + "'" for word in value)
     items = value if isinstance(value, Iterable) and not isinstance(value, (str, bytes)) else [value]
     texts = tuple(map(as_word, items))
     return texts if option.repeats else ",".join(texts) if option.metavar else True

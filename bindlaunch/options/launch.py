@@ -17,6 +17,15 @@ class Program(NamedTuple):
     local_rank_arg: Annotated[
         Optional[str], Option("STYLE", "pass --local-rank=N (dash) or --local_rank=N (underscore)", v.local_rank_option)
     ] = None
+    env: Annotated[
+        tuple[tuple[str, str], ...],
+        Option("NAME=VALUE", "set a variable in each rank, such as 'LOG=r{rank}.txt'", v.assignment, repeats=True),
+    ] = ()
+    env_file: Annotated[tuple[str, ...], Option("FILE", "the same from a file, one a line", repeats=True)] = ()
+    wrap: Annotated[
+        tuple[str, ...], Option("COMMAND", "start each rank under it, such as 'nsys profile -o r{rank}'", v.command)
+    ] = ()
+    wrap_ranks: Annotated[Optional[frozenset[int]], Option("LIST", "wrap only these ranks", v.ids)] = None
     # torchrun
     run_path: Annotated[bool, Option()] = False
 
@@ -38,7 +47,7 @@ class Nodes(NamedTuple):
     rdzv_endpoint: Annotated[Optional[v.Endpoint], Option("HOST:PORT", parse=v.endpoint)] = None
     rdzv_backend: Annotated[Optional[str], Option("NAME")] = None
     rdzv_id: Annotated[Optional[str], Option("ID")] = None
-    role: Annotated[str, Option("NAME")] = "default"
+    role: Annotated[str, Option("NAME", parse=str)] = "default"
 
 
 class Ascend(NamedTuple):

@@ -26,6 +26,8 @@ def settled(options: LaunchOptions, env: Mapping[str, str]) -> LaunchOptions:
         raise InputError("-m runs a Python module and --no-python a program", remedy="give only one of the two")
     if options.folders.stage and not options.folders.rank_dir:
         raise InputError("--stage copies files into each rank's folder", remedy="name it with --rank-dir 'LOG{rank}'")
+    if options.program.wrap_ranks and not options.program.wrap:
+        raise InputError("--wrap-ranks chooses the ranks to wrap", remedy="add --wrap COMMAND")
     if options.ascend.rank_table and options.ascend.msrun:
         raise InputError("--msrun starts MindSpore without a rank table", remedy="give only one of the two")
     return options._replace(

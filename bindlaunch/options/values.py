@@ -10,6 +10,7 @@ from typing import NamedTuple
 from bindlaunch.errors import InputError, excerpt, suggestion
 from bindlaunch.idlist import parse_ids, parse_ranges, whole_number
 
+MAX_VARIABLE_LENGTH = 100_000  # Linux takes 128 KiB
 MAX_DURATION_S = 10 * 365 * 86400
 DECIMAL = r"[0-9]{0,12}\.?[0-9]{1,12}"
 UNIT_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -145,3 +146,29 @@ def local_rank_option(text: str) -> str:
     if f"--{text.lstrip('-')}" in spellings.values():
         return f"--{text.lstrip('-')}"
     return spellings[one_of(*spellings)(text)]
+
+
+def assignment(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not re.fullmatch(r"[^\s\0]+", name) or "\0" in value:
+        raise InputError(f"{excerpt(name)} is not NAME=VALUE", remedy="write it as NCCL_DEBUG=INFO")
+    if len(text) > MAX_VARIABLE_LENGTH:
+        raise InputError(f"{name} is longer than {MAX_VARIABLE_LENGTH} characters", remedy="pass it in a file")
+    return name, value
+
+
+def command(text: str) -> tuple[str, ...]:
+    """Split a command into words as a shell would, and refuse what only a shell could do."""
+    import shlex  # a plain launch splits nothing
+
+    try:
+        words = shlex.split(text)
+    except ValueError as error:
+        raise InputError(f"the command cannot be split into words: {error}") from None
+    unquoted = re.sub(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", "_", text)
+    if found := re.search(r"[|;<>&]|(?<!\S)#|\n", unquoted):
+        way_out = "end the line with \\ if it goes on" if found[0] == "\n" else "quote it"
+        raise InputError(f"the command has {found[0]!r}, but no shell runs it", remedy=f"{way_out}, or use a script")
+    if re.match(r"\w+=", unquoted):
+        raise InputError("the command begins with a variable, but no shell runs it", remedy="write `env` before it")
+    return tuple(words)

@@ -30,6 +30,8 @@ def number_job(observed: Observed, notes: Notes) -> tuple[Job, Task | None]:
         job = job_of_node(observed)
     local_ranks = [own.local_rank] if own else range(len(job.ranks))
     check_supervision(options.supervision, len(job.ranks), has_other_launchers=job.world_size > len(local_ranks))
+    if (wrapped := options.program.wrap_ranks) and min(wrapped) >= job.world_size and job.size_is_known:
+        raise InputError(f"--wrap-ranks {format_ids(wrapped)}: the ranks are {format_ids(range(job.world_size))}")
     for policy in (options.placement.cpu, options.placement.mem):
         if isinstance(policy, BindMap):
             require_entries(policy, local_ranks)

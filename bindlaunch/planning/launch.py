@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from bindlaunch.context.model import Job, Task
-from bindlaunch.environment.placeholders import fill, fill_words, placeholders
+from bindlaunch.environment.placeholders import fill, fill_words, placeholders_in
 from bindlaunch.environment.providers import variables
 from bindlaunch.environment.subject import Subject
 from bindlaunch.notes import Message, Notes
@@ -42,12 +42,14 @@ def with_commands(plan: Plan, observed: Observed, job: Job) -> Plan:
     options, target, notes = observed.options, observed.target, Notes(*plan.messages)
 
     def completed(rank: RankPlan) -> RankPlan:
-        values, flag = placeholders(rank, job.world_size), options.program.local_rank_arg
+        values, flag = placeholders_in(rank, job), options.program.local_rank_arg
         rank = rank._replace(folder=options.folders.rank_dir and fill(options.folders.rank_dir, values))
         env = variables(Subject(rank, job, options, observed.host.topology, observed.env, notes))
         passed = [f"{flag}={env['LOCAL_RANK']}"] if flag and target.program else []
         arguments = fill_words(target.arguments, values) if options.program.expand else target.arguments
-        return rank._replace(env=env, argv=(*target.program, *passed, *arguments))
+        is_wrapped = not rank.helper and rank.rank in (options.program.wrap_ranks or [rank.rank])
+        wrapper = fill_words(target.wrapper, values) if is_wrapped else []
+        return rank._replace(env=env, argv=(*wrapper, *target.program, *passed, *arguments))
 
     ranks, helpers = tuple(map(completed, plan.ranks)), tuple(map(completed, plan.helpers))
     return plan._replace(ranks=ranks, helpers=helpers, messages=tuple(notes))

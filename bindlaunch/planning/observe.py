@@ -10,7 +10,7 @@ from bindlaunch.ascend.hccl import npus
 from bindlaunch.context.model import Task
 from bindlaunch.errors import InputError
 from bindlaunch.options.declaration import with_defaults
-from bindlaunch.options.launch import LaunchOptions
+from bindlaunch.options.launch import LaunchOptions, Program
 from bindlaunch.options.placement import BindMap, Placement
 from bindlaunch.options.rules import settled
 from bindlaunch.planning.host import Host
@@ -26,7 +26,7 @@ MAX_MAP_MIB = 1
 
 
 class Observed(NamedTuple):
-    options: LaunchOptions  # with what the platform adds, what they imply, and the contents of the maps they name
+    options: LaunchOptions  # with what the platform adds, what they imply, and the contents of the files they name
     env: Mapping[str, str]
     host: Host
     target: Target = Target()
@@ -42,7 +42,7 @@ class Observed(NamedTuple):
 def observe(options: LaunchOptions, words: Sequence[str], host: Host) -> Observed:
     env, needs_supervisor = dict(os.environ), options.needs_supervisor
     options = settled(with_defaults(options, host.defaults), env)
-    options = options._replace(placement=_with_maps(options.placement))
+    options = options._replace(placement=_with_maps(options.placement), program=_with_env_files(options.program))
     target = find_target(words, options, env)
     return Observed(options, env, host, target, _table(options, env, host), needs_supervisor)
 
@@ -59,6 +59,14 @@ def _table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> FoundT
     if options.ascend.server_id:
         raise InputError("--server-id chooses a server of a rank table", remedy="add --rank-table FILE")
     return None
+
+
+def _with_env_files(program: Program) -> Program:
+    if not program.env_file:
+        return program
+    from bindlaunch.planning.envfile import read_env_file  # it brings dotenv
+
+    return program._replace(env=(*(pair for path in program.env_file for pair in read_env_file(path)), *program.env))
 
 
 def _with_maps(placement: Placement) -> Placement:

@@ -21,6 +21,7 @@ TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
 class Target(NamedTuple):
     program: tuple[str, ...] = ()  # the interpreter and script, or the program alone
     arguments: tuple[str, ...] = ()
+    wrapper: tuple[str, ...] = ()
     python_path: str | None = None
     missing: LaunchError | None = None  # why it could not be started here
 
@@ -73,7 +74,9 @@ def find_target(words: Sequence[str], options: LaunchOptions, env: Mapping[str, 
             if (place := next(ends, None)) is not None and paths.is_file(arguments[place]):
                 program += [*arguments[:place], paths.from_rank_folder(arguments[place])]
                 del arguments[: place + 1]
-    return Target(tuple(program), tuple(arguments), python_path, paths.missing)
+    wrap = options.program.wrap
+    wrapper = wrap and (paths.program(wrap[0]), *wrap[1:])
+    return Target(tuple(program), tuple(arguments), wrapper, python_path, paths.missing)
 
 
 class _Paths:
