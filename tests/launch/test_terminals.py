@@ -116,3 +116,21 @@ def test_a_bar_too_fast_for_memory_is_shown_and_binary_data_is_no_bar(jobs):
 def test_plain_lines_are_what_a_terminal_would_be_left_with():
     drawn = b"\x1b[1;31mError\x1b[0m: \xff\r\n\n\r 1%\r99%\r   \r\n\x1b]8;;file:///a\x1b\\link\x1b]8;;\x1b\\"
     assert plain_lines(drawn) == ["Error: \ufffd", "99%", "link"]
+
+
+@pytest.mark.parametrize(("options", "label"), [("--label", 4), ("", 0)])
+def test_ranks_are_told_of_a_new_size(terminal, options, label):
+    script = """
+        import os, signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
+        print("size", *os.get_terminal_size())
+        signal.sigwait([signal.SIGWINCH])
+        print("size", *os.get_terminal_size())
+    """
+    write("size.py", script)
+    terminal.resize(30, 90)
+    terminal.type(f"bindlaunch {options} size.py\n")
+    terminal.expect(f"size {90 - label} 30")
+    terminal.resize(50, 132)
+    terminal.expect(f"size {132 - label} 50")
+    assert terminal.status() == 0

@@ -14,7 +14,15 @@ pytestmark = [needs.module("build"), needs.programs("git"), pytest.mark.xdist_gr
 OLDEST, NEWEST = (
     pytest.param(name, marks=needs.programs(name)) for name in ("supported-python3.9", "supported-python3.13")
 )
-PROJECT = ("bindlaunch", "bind_launch.py", "examples", "pyproject.toml", "README.rst", "setup.cfg")
+PROJECT = (
+    "bindlaunch",
+    "bind_launch.py",
+    "bindlaunch_breakpoint.py",
+    "examples",
+    "pyproject.toml",
+    "README.rst",
+    "setup.cfg",
+)
 
 
 def copy_of_the_project(folder):

@@ -40,7 +40,7 @@ class Launcher:
         raise_limits(supervision.ulimit)
         self._grace_s = max(supervision.grace_s, supervision.failure_grace or 0)
         self._stopping = heeded(*STOPPING, *supervision.signals_to_handle)
-        self._signals = {*self._stopping, *heeded(*RELAYED, signal.SIGTSTP), signal.SIGCHLD}
+        self._signals = {*self._stopping, *heeded(*RELAYED, signal.SIGTSTP), signal.SIGCHLD, signal.SIGWINCH}
         self._pipes: dict[int, int] = {}  # to each supervisor, by its pid
         self._give_up_at: float | None = None
         self._oom = OomWatch()

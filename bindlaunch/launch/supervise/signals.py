@@ -33,8 +33,10 @@ class Listener:
         numbers: set[int],
         hear: Callable[[Event], None],
         on_child: Callable[[int], None],
+        on_resize: Callable[[], None],
     ) -> None:
         self._loop, self._launcher, self._hear, self._on_child = loop, launcher, hear, on_child
+        self._on_resize = on_resize
         self._own = kernel.open_signals({*numbers, signal.SIGCHLD})
         self._held: dict[int, bool] = {}  # whether the ranks have it already
         self._echo_due: dict[int, float] = {}
@@ -59,6 +61,8 @@ class Listener:
         for number in numbers:
             if number in JOB_CONTROL:
                 self._hear(Signalled(number))
+            elif number == signal.SIGWINCH:
+                self._loop.call_soon(self._on_resize, SAME_SIGNAL_S)
             elif time.monotonic() > self._echo_due.pop(number, 0.0):
                 self._hold(number)
 

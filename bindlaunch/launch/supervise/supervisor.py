@@ -15,6 +15,7 @@ from bindlaunch.environment.supervision import RESTART_COUNT, attempt_variables
 from bindlaunch.errors import LaunchError, abridged
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.obstacles import system_limits
+from bindlaunch.launch.output.debugger import with_debugger
 from bindlaunch.launch.output.record import Record
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process import kernel
@@ -53,7 +54,9 @@ class Supervisor:
         self._decisions = Decisions(supervision, len(plan.ranks), self._state)
         self._loop = Loop()
         self._tree = ProcessTree(self._loop, self._on_exit, lambda: self._hear(events.AllGone()))
-        self._listener = Listener(self._loop, launcher, stopping | heeded(*RELAYED), self._hear, self._tree.reap)
+        self._listener = Listener(
+            self._loop, launcher, stopping | heeded(*RELAYED), self._hear, self._tree.reap, self._on_resize
+        )
         self._output = Output(self._loop, plan, supervision, record.folder if record else None)
         self._inherited = inherited_environment()
         self._limits = [*filter(None, [self._output.restore_limits]), *lowering_calls(supervision.ulimit)]
@@ -95,6 +98,12 @@ class Supervisor:
         if worker.status and not self._state.attempt.failure:
             self._listener.settle()  # a signal that killed it may be on its way to us too
         self._hear(events.Exited(worker.rank.name, worker.status or 0))
+
+    def _on_resize(self) -> None:
+        """The kernel tells a terminal's foreground processes of its new size, and the ranks are not among them."""
+        if os.isatty(1) or os.isatty(2):
+            self._output.resize()
+            self._tree.signal_all(signal.SIGWINCH)
 
     def _do(self, action: actions.Action) -> None:
         tree, output = self._tree, self._output
@@ -144,7 +153,7 @@ class Supervisor:
     def _start(self, rank: RankPlan, attempt: int, forker: Forker) -> None:
         error_file = self._error_files.path(rank, attempt, self._output.rank_folder(rank, attempt))
         own = attempt_variables(rank, self._supervision, attempt if RESTART_COUNT in rank.env else None, error_file)
-        env = {**self._inherited, **rank.env, **own}
+        env = with_debugger({**self._inherited, **rank.env, **own})
         command = RankCommand(rank, self._plan.binder, env)
         try:
             with self._output.streams(rank, attempt, env) as pipes:
