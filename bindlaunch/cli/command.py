@@ -10,6 +10,8 @@ from bindlaunch.options.declaration import Given, Option, Options, options_of
 
 Action = Callable[[Given, Sequence[str]], int]
 HELP = Option(aliases=("-h",), name="help")
+HELP_ALL = Option(name="help_all")
+HELP_OPTIONS = {option.name: option for option in (HELP, HELP_ALL)}
 
 
 class Command(NamedTuple):
@@ -18,12 +20,13 @@ class Command(NamedTuple):
     sections: Mapping[str, Options]
     examples: str
     also: Options | None = None  # options that are taken and not shown
+    leading: str = ""  # the flags that --help explains, if there are too many for all
     runs_target: bool = True  # then the first plain word ends the options
 
     @property
     def options(self) -> Options:
         shown = {name: option for options in self.sections.values() for name, option in options.items()}
-        return {**(self.also or {}), **shown, HELP.name: HELP}
+        return {**(self.also or {}), **shown, **HELP_OPTIONS}
 
 
 def documented(*records: type[NamedTuple]) -> Options:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from inspect import cleandoc
 from textwrap import fill, indent
 
 from bindlaunch.cli.command import Command
 from bindlaunch.cli.registry import COMMANDS
+from bindlaunch.options.declaration import Option
 
 HELP_COLUMN = 27
 WIDTH = 88
@@ -32,14 +34,28 @@ def overview() -> str:
     return OVERVIEW % "\n".join(f"  {name:10} {summary}" for name, (_, summary) in COMMANDS.items())
 
 
-def command_help(name: str, command: Command) -> str:
+def command_help(name: str, command: Command, in_full: bool = False) -> str:
     parts = [f"Usage: bindlaunch {name} {command.usage}", cleandoc(command.action.__doc__ or "")]
-    for title, options in command.sections.items():
-        lines = [f"{title}:"]
-        for option in (option for option in options.values() if option.help):
-            spellings = ", ".join([*(alias for alias in option.aliases if len(alias) == 2), option.flag])
-            lines.append(f"  {f'{spellings} {option.metavar}':{HELP_COLUMN}}{option.help}")
-        if bare := " ".join(option.flag for option in options.values() if not option.help):
-            lines.append(fill(bare, WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False))
-        parts.append("\n".join(lines))
+    if in_full or not command.leading:
+        parts += [_section(title, options.values()) for title, options in command.sections.items()]
+    else:
+        by_flag = {option.flag: option for option in command.options.values()}
+        leading = [by_flag[flag] for flag in command.leading.split()]
+        parts += [_section("Most used", leading), f"`bindlaunch {name} --help-all` explains the others:"]
+        for title, options in command.sections.items():
+            parts[-1] += "\n" + _flags(f"{title}: ", [option for option in options.values() if option not in leading])
     return "\n\n".join([*parts, "Examples:\n" + indent(command.examples, "  ")])
+
+
+def _section(title: str, options: Collection[Option]) -> str:
+    lines = [f"{title}:"]
+    for option in (option for option in options if option.help):
+        spellings = ", ".join([*(alias for alias in option.aliases if len(alias) == 2), option.flag])
+        lines.append(f"  {f'{spellings} {option.metavar}':{HELP_COLUMN}}{option.help}")
+    bare = [option for option in options if not option.help]
+    return "\n".join([*lines, *([_flags("", bare)] if bare else [])])
+
+
+def _flags(lead: str, options: Collection[Option]) -> str:
+    text = lead + " ".join(option.flag for option in options)
+    return fill(text, WIDTH, initial_indent="  ", subsequent_indent="    " if lead else "  ", break_on_hyphens=False)

@@ -15,6 +15,22 @@ from bindlaunch.errors import InputError, suggestion
 from bindlaunch.options.declaration import Given, Option
 
 PATH_METAVARS = ("FILE", "DIR", "PATH", "GLOB")
+# What other launchers call our options. click reports -np as -n.
+OTHER_SPELLINGS = {
+    **dict.fromkeys(("-n", "--np", "--nproc", "--nprocs", "--ntasks-per-node"), "--nproc-per-node"),
+    **dict.fromkeys(("--num-gpus", "--num-processes", "--gpus", "--worker-num"), "--nproc-per-node"),
+    **dict.fromkeys(("--nnode", "--nodes", "-N", "--num-nodes", "--num-machines"), "--nnodes"),
+    **dict.fromkeys(("--gpu-ids", "--include"), "--devices"),
+    "--machine-rank": "--node-rank",
+    "--main-process-ip": "--master-addr",
+    "--main-process-port": "--master-port",
+    "-H": "--hostfile",
+    "-x": "--env",
+}
+
+
+def _as_typed(error: click.NoSuchOption, arguments: Sequence[str]) -> str:
+    return "-np" if error.option_name == "-n" and "-np" in arguments else error.option_name
 
 
 def split_with_click(command: Command, arguments: Sequence[str], name: str) -> tuple[Given, Sequence[str]]:
@@ -23,6 +39,10 @@ def split_with_click(command: Command, arguments: Sequence[str], name: str) -> t
         values = for_click(command, name).make_context(name, list(arguments)).params
     except click.NoSuchOption as error:
         flags = [option.flag for option in command.options.values()]
+        if (ours := OTHER_SPELLINGS.get(error.option_name.replace("_", "-"))) in flags:
+            raise InputError(
+                f"there is no option {_as_typed(error, arguments)}", remedy=f"did you mean {ours}?"
+            ) from None
         longer = [flag for flag in flags if flag.startswith(error.option_name)]
         hint = f"did you mean {longer[0]}?" if len(longer) == 1 else suggestion(error.option_name, flags)
         raise InputError(f"there is no option {error.option_name}", remedy=hint or see_help) from None

@@ -10,11 +10,12 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from bindlaunch import __version__
-from bindlaunch.cli.command import HELP, Command
+from bindlaunch.cli.command import HELP_ALL, HELP_OPTIONS, Command
 from bindlaunch.cli.registry import COMMANDS, load
 from bindlaunch.cli.words import split
 from bindlaunch.errors import REFUSED, InputError, LaunchError, suggestion
 from bindlaunch.messages import encoded
+from bindlaunch.options.declaration import among
 
 COMPLETION_VARIABLE = "_BINDLAUNCH_COMPLETE"
 HELP_FLAGS = ("-h", "--help")
@@ -43,6 +44,8 @@ def dispatch(arguments: Sequence[str]) -> int:
     try:
         return _run(found, name, rest) if isinstance(found, Command) else _run_one_of(found, name, rest)
     except LaunchError as error:
+        if error.status != REFUSED and first in ("help", "version"):
+            raise LaunchError(error.message.text, error.status, remedy=f"write `bindlaunch --{first}`") from None
         if error.status != REFUSED and first not in COMMANDS and (hint := suggestion(first, list(COMMANDS))):
             remedy = ", or, ".join(filter(None, (error.message.remedy, f"for a command, {hint}")))
             raise LaunchError(error.message.text, error.status, remedy=remedy) from None
@@ -51,11 +54,11 @@ def dispatch(arguments: Sequence[str]) -> int:
 
 def _run(command: Command, name: str, arguments: Sequence[str]) -> int:
     given, words = split(command, arguments, name)
-    if HELP.name not in given:
+    if not among(given, HELP_OPTIONS):
         return command.action(given, words)
     from bindlaunch.cli.help import command_help
 
-    print(command_help(name, command))
+    print(command_help(name, command, in_full=HELP_ALL.name in given))
     return 0
 
 

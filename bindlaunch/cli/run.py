@@ -68,6 +68,8 @@ run_command = Command(
     "bindlaunch --nproc_per_node 8 train.py --lr 0.1\n"
     "bindlaunch --devices 2,3 --nproc_per_node auto --label -m package.train\n"
     "srun --ntasks-per-node 1 bindlaunch --nproc_per_node 8 --ib single train.py",
+    leading="--nproc-per-node --devices --ib --nnodes --node-rank --master-addr --max-restarts --hang-timeout "
+    "--label --log-dir",
 )
 exec_command = Command(
     exec_,
