@@ -62,7 +62,7 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
     host = (
         Host(topology, task, "rank", rank_table=os.environ.get("RANK_TABLE_FILE"))
         if task
-        else host_with(topology, wanted, "rank")._replace(defaults=LaunchOptions())
+        else host_with(topology, wanted, "rank")._replace(platform=None)
     )
     try:
         launch = reserve(plan(observe(wanted, (), host)))

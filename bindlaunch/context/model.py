@@ -11,6 +11,7 @@ from bindlaunch.notes import Message
 from bindlaunch.topology.model import Device
 
 LOOPBACK = "127.0.0.1"
+LOCAL_NAMES = ("localhost", LOOPBACK, "::1")
 DEFAULT_PORT = 29500
 MAX_LOCAL_RANKS = 4096
 CHOSEN_MASTER = "BINDLAUNCH_MASTER"  # marks a MASTER_ADDR as ours, for a job that one of the ranks submits
@@ -75,6 +76,7 @@ class Task(NamedTuple):
     pid: int | None = None  # of the process that the launcher started, where it says so
     has_mpi: bool = False  # the tasks can talk through MPI
     has_agent: bool = False  # the launcher holds the ranks' store and counts their restarts, as torchrun does
+    is_interactive: bool = False  # it is a shell at a terminal, whose siblings will run nothing that is typed there
     is_bare: bool = False  # there is only a LOCAL_RANK, which any script may have set
     warnings: tuple[Message, ...] = ()
 
@@ -129,6 +131,7 @@ class Job(NamedTuple):
     size_is_known: bool = True
     under_torchrun: bool = False  # whose store and counters then stand
     devices: tuple[Device, ...] = ()  # all that it may use on this node
+    hosts: tuple[str, ...] = ()  # by node rank, if all are known and a framework needs them
     python_path: str | None = None
     table: TablePlace | None = None
     trial: TrialPlace | None = None

@@ -49,7 +49,7 @@ def read(process: Process) -> list[Task]:
         devices_on_node=whole_number(env.get("SLURM_GPUS_ON_NODE")),
         pid=whole_number(env.get("SLURM_TASK_PID")),
     )
-    task = _with_masks(task, process)
+    task = _with_masks(task, process)._replace(is_interactive=_is_interactive(task, process))
     return [task._replace(warnings=_small_step(task, process))]
 
 
@@ -62,6 +62,14 @@ def predates_the_job(task: Task, process: Process) -> bool:
         return False
     # Its title, "slurmstepd: [7.batch]", may be cut short, and the script may have exec'd: either sign will do.
     return ".b" in origin.command.partition("[")[2] or any("/slurm_script" in each.command for each in wrappers[-1:])
+
+
+def _is_interactive(task: Task, process: Process) -> bool:
+    """`srun --pty bash`. A step that is started from that shell inherits its variable, but runs a command."""
+    if "SLURM_PTY_PORT" not in process.env or task.rank or task.pid == process.pid:
+        return False
+    commands = [each.command for each in process.lineage(MARKERS)[0] if each.pid == task.pid]
+    return all(word.startswith("-") for command in commands for word in command.rstrip("\0").split("\0")[1:])
 
 
 def job_hosts(env: Mapping[str, str], nnodes: int | None) -> str:

@@ -9,7 +9,8 @@ MARKERS = ("LOCAL_RANK", "RANK", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_
 
 
 def read(process: Process) -> list[Task]:
-    local_rank = process.number("LOCAL_RANK")
+    is_a_list = "," in process.env.get("LOCAL_RANK", "")  # ascend-operator names all of a pod's ranks
+    local_rank = None if is_a_list else process.number("LOCAL_RANK")
     if local_rank is None:
         return []
     rank, size, local_size = process.number("RANK"), process.number("WORLD_SIZE"), process.number("LOCAL_WORLD_SIZE")

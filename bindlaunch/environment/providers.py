@@ -1,10 +1,10 @@
-"""The list. Where two providers give one variable, the later wins."""
+"""The list. Where two providers give one variable, the later wins, and None takes it back."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from bindlaunch.environment import ascend, binding, job, supervision, user
+from bindlaunch.environment import ascend, binding, frameworks, job, supervision, user
 from bindlaunch.environment.subject import Provider, Subject
 from bindlaunch.policies.plan import Variables
 
@@ -22,6 +22,10 @@ PROVIDERS: tuple[Provider, ...] = (
     ascend.rank_table,
     ascend.hccl,
     ascend.msrun,
+    frameworks.deepspeed,
+    frameworks.jax,
+    frameworks.tensorflow,
+    frameworks.lightning,
     user.variables,
 )
 
@@ -30,5 +34,9 @@ def variables(subject: Subject) -> Mapping[str, str]:
     env: dict[str, str] = {}
     subject = subject._replace(rank=subject.rank._replace(env=env))
     for provider in PROVIDERS:
-        env.update((name, str(value)) for name, value in provider(subject).items())
+        for name, value in provider(subject).items():
+            if value is None:
+                env.pop(name, None)
+            else:
+                env[name] = str(value)
     return Variables(env)

@@ -17,6 +17,9 @@ class Program(NamedTuple):
     local_rank_arg: Annotated[
         Optional[str], Option("STYLE", "pass --local-rank=N (dash) or --local_rank=N (underscore)", v.local_rank_option)
     ] = None
+    framework: Annotated[
+        Optional[Literal["pytorch", "jax", "tensorflow", "lightning"]], Option("NAME", "set its variables: {choices}")
+    ] = None
     env: Annotated[
         tuple[tuple[str, str], ...],
         Option("NAME=VALUE", "set a variable in each rank, such as 'LOG=r{rank}.txt'", v.assignment, repeats=True),
@@ -37,11 +40,12 @@ class Folders(NamedTuple):
 
 class Nodes(NamedTuple):
     nnodes: Annotated[
-        Optional[v.NodeRange], Option("N", "not needed under srun, mpirun or Kubeflow, nor are the next", v.node_range)
+        Optional[v.NodeRange], Option("N", "not needed under srun, mpirun or in a pod, nor are the next", v.node_range)
     ] = None
     node_rank: Annotated[Optional[int], Option("N", "this node's number, from 0", v.integer(0, 999_999))] = None
     master_addr: Annotated[Optional[str], Option("HOST", "the host of rank 0")] = None
     master_port: Annotated[Optional[int], Option("PORT", "a free one on one node", v.integer(0, 65535))] = None
+    hostfile: Annotated[Optional[str], Option("FILE", "in place of the above: DeepSpeed's or Open MPI's")] = None
     # torchrun
     standalone: Annotated[bool, Option()] = False
     rdzv_endpoint: Annotated[Optional[v.Endpoint], Option("HOST:PORT", parse=v.endpoint)] = None

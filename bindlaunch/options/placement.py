@@ -105,7 +105,7 @@ class Placement(NamedTuple):
     ncores_per_socket: Annotated[Optional[int], Option("N", parse=v.integer(1, MAX_ID))] = None
     # torchrun
     numa_binding: Annotated[Optional[NumaBinding], Option()] = None
-    virtual_local_rank: Annotated[bool, Option()] = False
+    virtual_local_rank: Annotated[bool, Option(help="show each rank only its own devices, with LOCAL_RANK=0")] = False
 
     @property
     def gives_own_cores(self) -> bool:

@@ -8,15 +8,15 @@ from functools import cache
 from typing import Literal, NamedTuple
 
 from bindlaunch import processes
+from bindlaunch.ascend.hccl import npus
 from bindlaunch.context.detect import detect
-from bindlaunch.context.kubeflow import place_of_pod, pod_options
 from bindlaunch.context.model import Ancestor, Process, Task
 from bindlaunch.errors import InputError, PlacementError
 from bindlaunch.idlist import format_ids
-from bindlaunch.options.declaration import read
 from bindlaunch.options.launch import LaunchOptions
 from bindlaunch.options.placement import Machine
 from bindlaunch.options.rules import AROUND_EXEC
+from bindlaunch.policies.devices import job_devices
 from bindlaunch.topology.model import Topology
 from bindlaunch.topology.probe import live_grant, open_source, probe
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
@@ -31,7 +31,7 @@ class Host(NamedTuple):
     topology: Topology
     task: Task | None = None
     role: Role = "node"
-    defaults: LaunchOptions = LaunchOptions()  # the options that the platform gives
+    platform: Mapping[str, str] | None = None  # the variables in which a platform may tell us our place
     rank_table: str | None = None  # the one that the platform gives
 
 
@@ -53,12 +53,12 @@ def host_with(topology: Topology, options: LaunchOptions, role: Role = "node") -
     task = find_task(env, topology, as_task=role == "rank")
     if task and role == "node":
         task, role = _role_under(task, options, env)
-    if role == "node":
-        platform = pod_options(env)
-    else:
-        platform = place_of_pod(env) if task is None or (task.is_bare and task.size is None) else {}
-        task = task or LONE_TASK
-    return Host(topology, task, role, read(LaunchOptions, platform), env.get("RANK_TABLE_FILE"))
+    platform = {**env, "HOSTNAME": env.get("HOSTNAME") or os.uname().nodename}
+    return Host(topology, task or (LONE_TASK if role == "rank" else None), role, platform, env.get("RANK_TABLE_FILE"))
+
+
+def inherited_table(options: LaunchOptions, host: Host) -> str | None:
+    return host.rank_table if host.rank_table and npus(job_devices(host.topology, options.placement)) else None
 
 
 def described_topology(machine: Machine) -> Topology:
@@ -81,6 +81,8 @@ def usable_topology(machine: Machine) -> Topology:
 def _role_under(task: Task, options: LaunchOptions, env: Mapping[str, str]) -> tuple[Task | None, Role]:
     """Return the task that `run` has to heed, and whether that is one rank or a whole node."""
     ranks = options.placement.nproc_per_node or 1
+    if task.is_interactive:
+        return task._replace(size=1, local_size=1, nnodes=1), "node"
     if task.has_agent and task.local_size in (1, None):
         if task.size in (1, None) or options.nodes.standalone:
             return None, "node"

@@ -5,14 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from bindlaunch.context.hostlist import hosts
-from bindlaunch.context.model import CHOSEN_MASTER, DEFAULT_PORT, LOOPBACK, Master, Process, Task, derived_port
+from bindlaunch.context.model import (
+    CHOSEN_MASTER,
+    DEFAULT_PORT,
+    LOCAL_NAMES,
+    LOOPBACK,
+    Master,
+    Process,
+    Task,
+    derived_port,
+)
 from bindlaunch.context.slurm import job_hosts
 from bindlaunch.errors import InputError
 from bindlaunch.notes import Notes
 from bindlaunch.options.launch import Nodes
 from bindlaunch.planning.observe import Observed
-
-LOCAL_NAMES = ("localhost", LOOPBACK, "::1")
 
 
 def given_master(nodes: Nodes) -> tuple[str | None, int | None]:

@@ -6,16 +6,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from bindlaunch.ascend.hccl import npus
 from bindlaunch.context.model import Task
 from bindlaunch.errors import InputError
-from bindlaunch.options.declaration import with_defaults
+from bindlaunch.notes import Message, Notes
 from bindlaunch.options.launch import LaunchOptions, Program
 from bindlaunch.options.placement import BindMap, Placement
 from bindlaunch.options.rules import settled
-from bindlaunch.planning.host import Host
+from bindlaunch.planning.accelerate import warn_of_bypassed_configuration
+from bindlaunch.planning.host import Host, inherited_table
+from bindlaunch.planning.platform import with_place
 from bindlaunch.planning.target import Target, find_target
-from bindlaunch.policies.devices import job_devices
 from bindlaunch.policies.mapfile import CPU_ARRAYS, MEMORY_ARRAYS, parse_map
 from bindlaunch.userfile import read_text
 
@@ -32,6 +32,8 @@ class Observed(NamedTuple):
     target: Target = Target()
     table: FoundTable | None = None
     needs_supervisor: bool = False
+    hosts: Sequence[str] = ()  # as a hostfile or the platform lists them
+    messages: tuple[Message, ...] = ()
 
     @property
     def own_task(self) -> Task | None:
@@ -41,14 +43,14 @@ class Observed(NamedTuple):
 
 def observe(options: LaunchOptions, words: Sequence[str], host: Host) -> Observed:
     env, needs_supervisor = dict(os.environ), options.needs_supervisor
-    options = settled(with_defaults(options, host.defaults), env)
+    notes = Notes()
+    options, hosts = with_place(options, host, notes)
+    options = settled(options, env)
     options = options._replace(placement=_with_maps(options.placement), program=_with_env_files(options.program))
     target = find_target(words, options, env)
-    return Observed(options, env, host, target, _table(options, env, host), needs_supervisor)
-
-
-def inherited_table(options: LaunchOptions, host: Host) -> str | None:
-    return host.rank_table if host.rank_table and npus(job_devices(host.topology, options.placement)) else None
+    if not options.program.framework:
+        warn_of_bypassed_configuration(target, env, notes)
+    return Observed(options, env, host, target, _table(options, env, host), needs_supervisor, hosts, tuple(notes))
 
 
 def _table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> FoundTable | None:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from bindlaunch.context.hostlist import hosts
 from bindlaunch.context.model import Job, Task
 from bindlaunch.environment.placeholders import fill, placeholders
 from bindlaunch.errors import counted
 from bindlaunch.notes import Notes
 from bindlaunch.options.placement import Placement
+from bindlaunch.planning.host import inherited_table
 from bindlaunch.planning.job import number_job, shared_folder
 from bindlaunch.planning.launch import Launch, with_commands
-from bindlaunch.planning.observe import Observed, inherited_table
+from bindlaunch.planning.master import place_in_step
+from bindlaunch.planning.observe import Observed
 from bindlaunch.policies.devices import job_devices
 from bindlaunch.policies.plan import Memory, Plan, RankPlan
 from bindlaunch.policies.planner import place_node
@@ -26,6 +29,8 @@ def plan(observed: Observed) -> Launch:
     job, own = number_job(observed, notes)
     devices = job_devices(host.topology, options.placement)
     job = job._replace(devices=tuple(devices), python_path=observed.target.python_path)
+    if options.program.framework == "tensorflow":
+        job = job._replace(hosts=_hosts(observed, job))
     if job.master.mpi_size and not job.master.address:
         notes.remark("MASTER_ADDR and MASTER_PORT are agreed through MPI when the job starts")
     return _launch(observed, job, own, _place(observed, job, own, notes), notes)
@@ -41,11 +46,19 @@ def plan_side_by_side(observed: Observed, packing: Packing) -> Launch:
 
 def _first_notes(observed: Observed) -> Notes:
     options, host = observed.options, observed.host
-    notes = Notes(*(host.task.warnings if host.task else ()), *host.topology.messages)
+    notes = Notes(*(host.task.warnings if host.task else ()), *observed.messages, *host.topology.messages)
     _check_typed_shape(options.placement, host.topology, notes)
     if options.ascend.msrun and inherited_table(options, host):
         notes.warn("the inherited RANK_TABLE_FILE may contradict the ranks of --msrun", remedy="unset it")
     return notes
+
+
+def _hosts(observed: Observed, job: Job) -> tuple[str, ...]:
+    """A step's nodes are counted from the master, whichever of them that is."""
+    if not (task := observed.host.task) or not task.host_list:
+        return tuple(observed.hosts)
+    listed, first = list(hosts(task.host_list)), place_in_step(job.master.address or "", task)
+    return (*listed[first:], *listed[:first])
 
 
 def _check_typed_shape(placement: Placement, topology: Topology, notes: Notes) -> None:

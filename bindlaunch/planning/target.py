@@ -25,6 +25,10 @@ class Target(NamedTuple):
     python_path: str | None = None
     missing: LaunchError | None = None  # why it could not be started here
 
+    @property
+    def runs_python(self) -> bool:
+        return bool(self.program) and (self.program[1:2] == ("-u",) or "python" in os.path.basename(self.program[0]))
+
     def require(self) -> None:
         if self.missing:
             raise self.missing

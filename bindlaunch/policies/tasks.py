@@ -46,6 +46,11 @@ def place_task(
         area = topology if keeps_mask else _part_of(step, placement, task.local_rank, tasks, notes)
         if not is_bound_by_us:
             _warn_not_local(task, keeps_mask, notes)
+    if private and 0 < len(topology.devices) < tasks and not placement.virtual_local_rank:
+        notes.warn(
+            f"each task sees {counted(len(topology.devices), 'device')}, so set_device(LOCAL_RANK) will fail in some",
+            remedy="use DEVICE_ID, or add --virtual-local-rank",
+        )
     cpu, mem = placement.cpu, placement.mem
     lone = placement._replace(
         share="grant",

@@ -1,0 +1,32 @@
+"""A hostfile, as DeepSpeed, Open MPI and MPICH have it."""
+
+from __future__ import annotations
+
+import re
+
+from bindlaunch.errors import InputError, excerpt
+
+MAX_HOSTFILE_MIB = 4
+LINE = re.compile(
+    r"(?:[^\s@]+@)?(?P<host>[\w.-]+)(?::(?P<short>[0-9]{1,4}))?"
+    r"(?:\s+(?:(?:slots|cpu|count)\s*=\s*(?P<slots>[0-9]{1,4})|(?:max[_-]slots|port)\s*=\s*[0-9]+))*"
+)
+
+
+def parse_hostfile(text: str, path: str) -> dict[str, int | None]:
+    """Return the hosts in order, each with its slots if the file gives any. A name that is repeated counts them."""
+    lines: dict[str, list[int | None]] = {}
+    for number, line in enumerate(text.split("\n"), 1):
+        if not (entry := line.partition("#")[0].strip()):
+            continue
+        found = LINE.fullmatch(entry) if len(entry) < 1000 else None
+        slots = found and (found["slots"] or found["short"])
+        if not found or (slots and not int(slots)):
+            raise InputError(
+                f"{path}, line {number}: {excerpt(entry)} is not a host with its slots",
+                remedy="write it as `node1 slots=8`",
+            )
+        lines.setdefault(found["host"], []).append(int(slots) if slots else None)
+    if not lines:
+        raise InputError(f"{path} names no host", remedy="write one a line, as `node1 slots=8`")
+    return {host: None if each == [None] else sum(count or 1 for count in each) for host, each in lines.items()}

@@ -1,0 +1,47 @@
+"""`--hostfile`: find this host in the file, and with that its place in the job."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+
+from bindlaunch.ascend.files import host_addresses
+from bindlaunch.context.hostfile import MAX_HOSTFILE_MIB, parse_hostfile
+from bindlaunch.errors import InputError, abridged
+from bindlaunch.options.launch import LaunchOptions, Nodes
+from bindlaunch.options.placement import Placement
+from bindlaunch.options.values import NodeRange
+from bindlaunch.userfile import read_text
+
+
+def read_hostfile(path: str, options: LaunchOptions) -> tuple[LaunchOptions, list[str]]:
+    """Return the options that the file stands for on this host, and its hosts. --nnodes takes the first of them."""
+    slots = parse_hostfile(read_text(path, "hostfile", MAX_HOSTFILE_MIB), path)
+    count = options.nodes.nnodes.most if options.nodes.nnodes else len(slots)
+    if count > len(slots):
+        raise InputError(f"--nnodes is {count}, but {path} names {len(slots)}", remedy="leave --nnodes out")
+    hosts = list(slots)[:count]
+    place = _place_of_this_host(hosts, path) if options.nodes.node_rank is None else options.nodes.node_rank
+    if len({slots[host] for host in hosts}) > 1 and not options.placement.nproc_per_node:
+        raise InputError(f"the hosts of {path} have different numbers of slots", remedy="give --nproc-per-node")
+    nodes = Nodes(NodeRange(count, count), place, hosts[0] if count > 1 else None)
+    return LaunchOptions(Placement(slots[hosts[min(place, count - 1)]]), nodes=nodes), hosts
+
+
+def _place_of_this_host(hosts: list[str], path: str) -> int:
+    """The whole name counts first, then the name without its domain, then an address of ours."""
+    name, names = os.uname().nodename.lower(), [host.lower() for host in hosts]
+    places = (
+        [place for place, host in enumerate(names) if host == name]
+        or [place for place, host in enumerate(names) if host.partition(".")[0] == name.partition(".")[0]]
+        or [place for place, host in enumerate(names) if host in _addresses()]
+    )
+    if len(places) != 1:
+        raise InputError(
+            f"this host, {name}, is {'more than one' if places else 'none'} of those in {path} ({abridged(hosts)})",
+            remedy="correct the file, or give --node-rank",
+        )
+    return places[0]
+
+
+_addresses = cache(lambda: {"localhost", *host_addresses()})
