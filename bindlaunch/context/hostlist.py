@@ -54,13 +54,18 @@ def _names(words: list[str], groups: list[list[Span]]) -> Iterator[str]:
 
 def count_at(text: str, position: int) -> int:
     """Return one node's entry in a list of counts."""
-    left = position
+    return count_before(text, position + 1) - count_before(text, position)
+
+
+def count_before(text: str, position: int) -> int:
+    """Return the sum of the entries before one node's."""
+    left, total = position, 0
     for part in text.split(","):
         number, cross, times = part.strip().removesuffix(")").partition("(x")
         count, repeats = whole_number(number), whole_number(times if cross else "1")
         if count is None or repeats is None:
             raise InputError(f"{excerpt(text)} is not a list of counts such as 2(x3),1")
-        if left < repeats:
-            return count
-        left -= repeats
-    raise InputError(f"the list of counts {excerpt(text)} has no entry for node {position}")
+        if left <= repeats:
+            return total + left * count
+        left, total = left - repeats, total + repeats * count
+    raise InputError(f"the list of counts {excerpt(text)} has no entry for node {position - 1}")

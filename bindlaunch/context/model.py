@@ -65,6 +65,7 @@ class Task(NamedTuple):
     node_rank: int | None = None
     nodes_are_guessed: bool = False  # the last two hold only if all nodes have as many tasks as this one
     host_list: str = ""  # the nodes in order, in Slurm's notation
+    rank_by_list: int | None = None  # its rank if the nodes got their blocks of tasks in that order
     job_key: str | None = None  # equal in all tasks of this step, and only in them
     step_cpus: frozenset[int] | None = None  # of all its tasks on this node, if we may use them
     masks: tuple[frozenset[int], ...] = ()  # what each task of this node is pinned to, if that is known

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 
-from bindlaunch.context.hostlist import count_at
+from bindlaunch.context.hostlist import count_at, count_before, hosts
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Process, Scheduler, Task
 from bindlaunch.errors import counted
 from bindlaunch.idlist import parse_ids, parse_mask, whole_number
@@ -12,6 +13,7 @@ from bindlaunch.notes import Message, warning
 
 MARKERS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID")
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # batch, interactive and the like
+SCATTERED = ("cyclic", "plane")
 DEVICE_BINDING = ("SLURMD_TRES_BIND", "SLURM_TRES_BIND", "SLURM_GPU_BIND")
 
 
@@ -25,12 +27,12 @@ def read(process: Process) -> list[Task]:
         return []
     size = size or process.number("SLURM_NTASKS")
     nnodes = process.number("SLURM_STEP_NUM_NODES", "SLURM_NNODES")
-    node_rank = process.number("SLURM_NODEID") or 0
+    node_rank = _place_in_list(process)
     local_size: int | None
-    if layout := env.get("SLURM_STEP_TASKS_PER_NODE"):
-        local_size = count_at(layout, node_rank)
-    elif task_ids := env.get("SLURM_GTIDS"):
+    if task_ids := env.get("SLURM_GTIDS"):
         local_size = len(task_ids.split(","))
+    elif layout := env.get("SLURM_STEP_TASKS_PER_NODE"):
+        local_size = count_at(layout, node_rank)
     else:
         local_size = size if nnodes == 1 else None
     task = Task(
@@ -50,7 +52,7 @@ def read(process: Process) -> list[Task]:
         pid=whole_number(env.get("SLURM_TASK_PID")),
     )
     task = _with_masks(task, process)._replace(is_interactive=_is_interactive(task, process))
-    return [task._replace(warnings=_small_step(task, process))]
+    return [task._replace(rank_by_list=_rank_by_list(task, env), warnings=_small_step(task, process))]
 
 
 def predates_the_job(task: Task, process: Process) -> bool:
@@ -84,6 +86,28 @@ def _host_list(env: Mapping[str, str]) -> str:
     return env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST", "")
 
 
+def _place_in_list(process: Process) -> int:
+    """A heterogeneous step sorts its list of nodes by name, while SLURM_NODEID follows its components."""
+    name, node_id = process.env.get("SLURMD_NODENAME"), process.number("SLURM_NODEID") or 0
+    listed = hosts(process.env.get("SLURM_STEP_NODELIST", "") if name else "")
+    return next((place for place, host in enumerate(listed) if host == name), node_id)
+
+
+def _rank_by_list(task: Task, env: Mapping[str, str]) -> int | None:
+    """From 26.05 on, Slurm may deal blocks of tasks in the order of its switches, and not of its list of nodes."""
+    first, layout = task.rank - task.local_rank, env.get("SLURM_STEP_TASKS_PER_NODE")
+    task_ids = env.get("SLURM_GTIDS", "").split(",")
+    in_blocks = task_ids == [str(first + place) for place in range(len(task_ids))]
+    if not (in_blocks and layout and task.host_list) or env.get("SLURM_DISTRIBUTION", "").startswith(SCATTERED):
+        return None
+    return count_before(layout, task.node_rank or 0) + task.local_rank
+
+
+def _cpu_of_map(entry: str) -> frozenset[int]:
+    """Even in hexadecimal, an entry of map_cpu is one CPU's number and no mask."""
+    return parse_ids(str(int(entry, 16)) if re.fullmatch(r"0[xX][0-9a-fA-F]{1,8}", entry) else entry)
+
+
 def _device_binding(env: Mapping[str, str]) -> str:
     binding = next((env[name] for name in DEVICE_BINDING if env.get(name)), None)
     if binding is not None:
@@ -97,7 +121,7 @@ def _with_masks(task: Task, process: Process) -> Task:
     listed = process.env.get("SLURM_CPU_BIND_LIST", "")
     if not listed or not kind.startswith(("mask_cpu", "map_cpu")):
         return task
-    parse = parse_ids if kind.startswith("map_cpu") else parse_mask
+    parse = _cpu_of_map if kind.startswith("map_cpu") else parse_mask
     masks = [parse(entry) for entry in listed.split(",")[: task.local_size]]
     every = tuple(masks[place % len(masks)] for place in range(min(task.local_size or len(masks), MAX_LOCAL_RANKS)))
     own = masks[task.local_rank % len(masks)]

@@ -35,7 +35,18 @@ def read(process: Process) -> list[Task]:
         has_agent=has_agent,
         is_bare=not has_agent,
     )
-    return [task]
+    return [_with_real_local_rank(task, process)]
+
+
+def _with_real_local_rank(task: Task, process: Process) -> Task:
+    """Under --virtual-local-rank, every worker gets LOCAL_RANK=0 and one GPU. On equal nodes, RANK still tells."""
+    shown = process.env.get("CUDA_VISIBLE_DEVICES")
+    if not task.has_agent or task.local_rank or not shown or "," in shown or not task.local_size:
+        return task
+    node_rank, local_rank = divmod(task.rank, task.local_size)
+    if not local_rank or node_rank != task.node_rank or task.size != (task.nnodes or 0) * task.local_size:
+        return task
+    return task._replace(local_rank=local_rank, private_devices=True)
 
 
 TORCHRUN = Scheduler(read)

@@ -9,9 +9,10 @@ from bindlaunch.environment.subject import Subject, Values
 def identity(subject: Subject) -> Values:
     rank, job = subject.rank, subject.job
     sizes = {"WORLD_SIZE": job.world_size, "GROUP_WORLD_SIZE": job.nnodes, "RANK_SIZE": job.world_size}
+    told_zero = job.under_torchrun and subject.inherited.get("LOCAL_RANK") == "0"  # its --virtual-local-rank
     return {
         "RANK": rank.rank,
-        "LOCAL_RANK": 0 if subject.options.placement.virtual_local_rank else rank.local_rank,
+        "LOCAL_RANK": 0 if subject.options.placement.virtual_local_rank or told_zero else rank.local_rank,
         "LOCAL_WORLD_SIZE": len(job.ranks),
         "GROUP_RANK": job.node_rank,
         "RANK_ID": rank.rank,

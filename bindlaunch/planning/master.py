@@ -67,12 +67,28 @@ def master_of_tasks(observed: Observed, task: Task, on_one_node: bool, notes: No
             f"{task.launcher} does not name rank 0's host, so MASTER_ADDR is not set",
             remedy="PyTorch needs --master-addr",
         )
-    elif place_in_step(address, task):
+    elif _lacks_rank_0(address, task):
         raise InputError(
             f"the master must be the host of rank 0, and {address} is another of this step", remedy="leave it unset"
         )
     serves_port = port and task.rank == 0 and not task.has_agent
     return Master(address, port or _agreed_port(env, task), "required" if serves_port else "none")
+
+
+def with_rank_0_on_master(observed: Observed, task: Task, notes: Notes) -> Task:
+    """Number the tasks by the list of nodes, whose first is the master unless the user has named another of them."""
+    if task.rank_by_list is None or task.rank_by_list == task.rank:
+        return task
+    if place_in_step(given_master(observed.options.nodes)[0] or _known_master(observed.env, task) or "", task):
+        return task
+    notes.remark(f"{task.launcher} numbered its tasks in another order than its nodes; RANK follows the nodes")
+    return task._replace(rank=task.rank_by_list)
+
+
+def _lacks_rank_0(host: str, task: Task) -> bool:
+    """Where blocks of tasks may come in any order, only the master and the node of rank 0 can tell."""
+    place = place_in_step(host, task)
+    return bool(place) and (task.rank_by_list is None or (place == task.node_rank) != (task.rank == task.local_rank))
 
 
 def place_in_step(host: str, task: Task) -> int:

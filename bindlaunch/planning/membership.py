@@ -7,7 +7,13 @@ from bindlaunch.errors import InputError, counted
 from bindlaunch.notes import Notes
 from bindlaunch.options.launch import Nodes
 from bindlaunch.options.rules import AROUND_EXEC
-from bindlaunch.planning.master import master_of_nodes, master_of_one_node, master_of_tasks, place_in_step
+from bindlaunch.planning.master import (
+    master_of_nodes,
+    master_of_one_node,
+    master_of_tasks,
+    place_in_step,
+    with_rank_0_on_master,
+)
 from bindlaunch.planning.observe import Observed
 from bindlaunch.policies.devices import count_ranks, job_devices
 
@@ -34,7 +40,7 @@ def job_of_node(observed: Observed) -> Job:
 def completed(observed: Observed, task: Task, notes: Notes) -> Task:
     """Fill in from the options what the launcher does not say, and refuse options that contradict it."""
     nodes, local_size = observed.options.nodes, _count_local_tasks(observed, task, notes)
-    task = task._replace(local_size=local_size)
+    task = with_rank_0_on_master(observed, task, notes)._replace(local_size=local_size)
     if not nodes.nnodes and nodes.node_rank is None:
         return task
     nnodes = _count_nodes(nodes, None) if nodes.nnodes else task.nnodes or 1
@@ -122,7 +128,7 @@ def _node_rank(nodes: Nodes, task: Task | None, nnodes: int, master: str | None)
     elif task:
         # Rank 0 has to be on the master, whichever node of the step the user has named.
         shift = place_in_step(master, task) if master else 0
-        node_rank = ((task.node_rank or 0) - shift) % nnodes if shift else task.rank
+        node_rank = ((task.node_rank or 0) - shift) % nnodes if shift or task.rank_by_list is not None else task.rank
     elif nnodes > 1 and nodes.rdzv_backend not in (None, "static"):
         raise InputError(
             "only torchrun numbers nodes as they arrive", remedy=f"give --node-rank, or wrap its ranks: {AROUND_EXEC}"

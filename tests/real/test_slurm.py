@@ -76,6 +76,11 @@ def test_uneven_and_cyclic_layouts():
     assert lines(done) == ["0/3 0/2 n1 n1", "1/3 0/1 n2 n1", "2/3 1/2 n1 n1"]
 
 
+def test_a_heterogeneous_step_has_rank_0_on_its_master():
+    done = call("srun", "-n1", "-wn2", "bindlaunch", "exec", *PLACE, ":", "-n2", "-wn1", "bindlaunch", "exec", *PLACE)
+    assert lines(done) == ["0/3 0/2 n1 n1", "1/3 1/2 n1 n1", "2/3 0/1 n2 n1"]
+
+
 def test_a_warning_comes_once_a_node_and_ranks_within_ranks_are_refused():
     step = ("srun", "-N2", "--ntasks-per-node=3", "bindlaunch")
     assert call(*step, "exec", "--ib=single", "true").stderr.count("no active adapter") == 2
