@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bindlaunch.ascend.hccl import base_port_variable, npu_ids, timeout_variable
+from bindlaunch.ascend.hccl import base_port_variable, npu_ids, npus, timeout_variable
 from bindlaunch.environment.subject import Subject, Values
 from bindlaunch.topology.vendors.ascend import RUNTIME
 
@@ -19,10 +19,21 @@ def rank_table(subject: Subject) -> Values:
 
 def hccl(subject: Subject) -> Values:
     job, timeout_s = subject.job, subject.options.ascend.hccl_connect_timeout
-    port_range = job.table.port_range if job.table else min(npu_ids(job.devices), default=None)
-    if port_range is None:
+    if not job.table and not npus(job.devices):
         return timeout_variable(timeout_s, {})
-    return {**timeout_variable(timeout_s, subject.inherited), **base_port_variable(port_range, subject.inherited)}
+    port_range = _port_range(subject)
+    ports = {} if port_range is None else base_port_variable(port_range, subject.inherited)
+    return {**timeout_variable(timeout_s, subject.inherited), **ports}
+
+
+def _port_range(subject: Subject) -> int | None:
+    """Left alone, HCCL looks for a free port. A base is for jobs that share a host, and all ranks need the same."""
+    job, own = subject.job, npus(subject.job.devices)
+    if job.table:
+        return job.table.port_range
+    has_whole_node = len(own) >= len(subject.topology.cards) * own[0].parts
+    # A task that sees fewer devices than there are ranks may have been shown only its own.
+    return None if job.nnodes > 1 or has_whole_node or len(own) < len(job.ranks) else min(npu_ids(own))
 
 
 def msrun(subject: Subject) -> Values:

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from bindlaunch import make_plan
 from tests.support import needs
 from tests.support.machines import ATLAS_PLACES, atlas, npu_smi_info
 from tests.support.running import (
@@ -122,6 +123,12 @@ def test_two_jobs_on_one_host_keep_off_each_others_ports():
     assert (first, second) == (["60000", "29500"], ["60128", "29504"])
     assert values(planned(*machine, "--devices", "4"), "HCCL_IF_BASE_PORT") == [["60128"]]
     assert values(planned(*machine, env={"HCCL_IF_BASE_PORT": "50000"}), "HCCL_IF_BASE_PORT") == [[None]]
+
+
+def test_without_a_table_a_whole_node_and_a_job_of_several_get_no_base_port():
+    two_nodes = {"nnodes": 2, "node_rank": 1, "master_addr": "a", "devices": [4]}
+    for options in ({"nproc_per_node": 8}, two_nodes, {"nproc_per_node": 2, "devices": [4]}):
+        assert "HCCL_IF_BASE_PORT" not in make_plan(topology=atlas().probe(), **options).ranks[0].env
 
 
 def test_conflicts_and_illegal_timeouts_are_refused():
