@@ -192,6 +192,12 @@ def test_survey_folds_equal_nodes_and_names_the_odd_one():
     assert "--mpi=" in call(*A_TASK_A_NODE, "bindlaunch", "survey", env=mpich()).stderr
 
 
+def test_a_job_that_submits_another_keeps_its_own_request_out_of_it():
+    outer = {"SLURM_JOB_ID": "999", "SLURM_MEM_PER_CPU": "100", "SLURM_GPUS_PER_TASK": "1"}
+    output(run("submit", "--wait", "--memory", "200M", "--nodes", 2, "echo", "arrived", env=outer))
+    assert logs().count("arrived") == 2
+
+
 def logs():
     return "".join(read(path) for path in Path().rglob("slurm-*.out"))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import subprocess
+from collections.abc import Mapping
 
 from bindlaunch import userfile
 from bindlaunch.errors import LaunchError
@@ -15,6 +16,18 @@ from bindlaunch.messages import say
 
 # These would add to what the script asks for. The others can only replace a directive, and our options outrank them.
 SHAPING_VARIABLES = ("SBATCH_ARRAY_INX", "SBATCH_GRES", "SBATCH_GPUS", "SBATCH_WAIT")
+# Within a job, Slurm's other variables describe that job, and the new job's srun would take them for options.
+SITE_VARIABLES = (
+    "SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_MPI_TYPE", "SLURM_EXPORT_ENV", "SLURM_EXIT_",
+    "SLURM_TIME_FORMAT",
+)  # fmt: skip
+
+
+def passed_on(env: Mapping[str, str]) -> dict[str, str]:
+    dropped = (*SHAPING_VARIABLES, *(("SLURM_", "SLURMD_") if "SLURM_JOB_ID" in env else ()))
+    return {
+        name: value for name, value in env.items() if name.startswith(SITE_VARIABLES) or not name.startswith(dropped)
+    }
 
 
 def submit(batch: Batch, wait: bool) -> int:
@@ -30,7 +43,7 @@ def submit(batch: Batch, wait: bool) -> int:
         if "%" not in (folder := os.path.dirname(log)):
             with userfile.os_errors(f"cannot create {folder}"):
                 os.makedirs(folder or ".", exist_ok=True)
-    env = {name: value for name, value in os.environ.items() if not name.startswith(SHAPING_VARIABLES)}
+    env = passed_on(os.environ)
     command = ["sbatch", "--parsable", *(["--wait"] if wait else []), *option_words(batch.directives), path]
     if wait and find_program("stdbuf"):  # sbatch would keep the id in its buffer until the job ends
         command = ["stdbuf", "-oL", *command]
