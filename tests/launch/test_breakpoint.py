@@ -70,6 +70,38 @@ def test_a_job_that_ends_at_a_prompt_leaves_the_terminal_usable(terminal, keys, 
     assert terminal.status() == status and terminal.echoes()
 
 
+def test_a_prompt_is_no_hang_but_a_hang_after_it_is(terminal):
+    write("debug.py", "import signal\nbreakpoint()\nsignal.pause()\n")
+    terminal.type("bindlaunch --hang-timeout 2 debug.py\n")
+    terminal.expect(PROMPT)
+    terminal.type("import time; time.sleep(3); 6 * 7000\n")
+    terminal.expect(f"(?s)42000.*{PROMPT}")
+    assert "bindlaunch:" not in terminal.screen
+    terminal.type("continue\n")
+    assert terminal.status() == 124
+
+
+def test_threads_and_forked_workers_get_a_prompt_too(terminal):
+    script = """
+        import multiprocessing, threading
+        def work(number):
+            breakpoint()
+            return number
+        for number, kind in enumerate((threading.Thread, multiprocessing.get_context("fork").Process)):
+            worker = kind(target=work, args=(number,))
+            worker.start()
+            worker.join()
+    """
+    write("debug.py", script)
+    terminal.type("bindlaunch debug.py\n")
+    for number in 0, 1:
+        terminal.expect(PROMPT)
+        terminal.type("p number + 7000\n")
+        terminal.expect(f"(?s)\n700{number}.*?{PROMPT}")
+        terminal.type("continue\n")
+    assert terminal.status() == 0
+
+
 def test_a_script_that_replaces_pythonpath_keeps_the_prompt_where_bindlaunch_is_installed(terminal):
     write("debug.py", ON_RANK_1)
     terminal.type(f"bindlaunch {TWO} env PYTHONPATH=src {sys.executable} debug.py\n")

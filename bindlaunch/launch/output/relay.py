@@ -15,7 +15,7 @@ from bindlaunch.launch.output.console import Console
 from bindlaunch.launch.output.lines import Lines
 from bindlaunch.launch.output.routes import STREAM_NAMES, Routes
 from bindlaunch.launch.output.stream import LogFile, Stream
-from bindlaunch.launch.output.terminals import copy_size, open_terminal
+from bindlaunch.launch.output.terminals import copy_size, is_at_a_prompt, open_terminal
 from bindlaunch.options.supervision import STDERR, STDOUT, Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
 
@@ -32,6 +32,7 @@ class Relay:
         self.listener: Callable[[RankPlan, list[str]], None] | None = None
         self._streams: dict[str, dict[int, Stream]] = {}  # by the rank's name
         self._attempt = 0
+        self._was_at_a_prompt = False
         self._said: set[object] = set()
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         allowed = self._file_limits[1]
@@ -103,6 +104,10 @@ class Relay:
         """Return for how long no rank has written. Looking at every stream is put off until it might matter."""
         if time.monotonic() - self.last_heard >= (self._supervision.hang_timeout or float("inf")):
             self.last_heard = max([self.last_heard, *(stream.last_heard for stream in self._all())])
+            # A prompt does not pass through us, and may have been left only just now.
+            was_at_a_prompt, self._was_at_a_prompt = self._was_at_a_prompt, is_at_a_prompt()
+            if was_at_a_prompt or self._was_at_a_prompt:
+                self.last_heard = time.monotonic()
         return time.monotonic() - self.last_heard
 
     def streams_of(self, rank: RankPlan) -> list[Stream]:

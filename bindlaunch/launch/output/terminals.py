@@ -27,3 +27,16 @@ def copy_size(lines: Lines, source: int) -> None:
         columns, rows = os.get_terminal_size(lines.sink.descriptor)
         columns = max(columns - len(lines.label), columns // 2)
         fcntl.ioctl(source, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+
+
+def is_at_a_prompt() -> bool:
+    """Say whether a rank is in the debugger, which holds a lock on the terminal that we read."""
+    try:
+        terminal = os.open(os.ttyname(0), os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)
+        try:
+            fcntl.flock(terminal, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        finally:
+            os.close(terminal)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
