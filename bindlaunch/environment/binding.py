@@ -19,8 +19,9 @@ def devices(subject: Subject) -> Values:
             )
     selection = ",".join(device.selector for device in rank.visible_devices)
     return {
-        **dict.fromkeys(runtime.visibility_variables if selection else (), selection),
         **_yielding(subject, dict(runtime.defaults)),
+        **_yielding(subject, {} if subject.options.placement.cpu == "off" else dict(runtime.when_bound)),
+        **dict.fromkeys(runtime.visibility_variables if selection else (), selection),
         **{theirs: rank.env[ours] for theirs, ours in runtime.synonyms},
     }
 
@@ -33,6 +34,10 @@ def adapters(subject: Subject) -> Values:
         env["NCCL_IB_HCA"] = "=" + ",".join(labels)
     if slingshots := [nic.name for nic in nics if nic.kind == "slingshot"]:
         env["FI_CXI_DEVICE_NAME"] = ",".join(slingshots)
+        subject.notes.remark(
+            "FI_CXI_DEVICE_NAME hides the other adapters from NCCL's plugin too, which may not bear that",
+            remedy="if it fails, leave out --ib",
+        )
     if verbs := [nic for nic in nics if nic.kind not in WITHOUT_VERBS]:
         env["UCX_NET_DEVICES"] = ",".join(nic.label for nic in verbs)
         with_more_ports = {nic.name for nic in topology.nics if nic.port > 1}  # their name alone would mean all

@@ -37,6 +37,11 @@ def _policy_or_map(policies: object) -> Callable[[str], object]:
     return lambda text: BindMap(text) if text.endswith(".sh") or "/" in text else policy(text or "off")
 
 
+def _rank_count(text: str) -> object:
+    """torchrun also takes the name of PyTorch's backend for the devices."""
+    return "gpu" if text in ("xpu", "npu", "hpu") else v.integer_or(MAX_LOCAL_RANKS, *get_args(RankCount))(text)
+
+
 def _memory_policy(text: str) -> object:
     if text[:1].isdigit() and not text.endswith(".sh") and "/" not in text:
         raise InputError(f"{excerpt(text)} is not a memory policy", remedy="ask Slurm for an amount with --memory")
@@ -57,7 +62,7 @@ class Machine(NamedTuple):
 class Placement(NamedTuple):
     nproc_per_node: Annotated[
         Union[int, RankCount, None],
-        Option("N", "ranks on this node: 1, N, {choices}", v.integer_or(MAX_LOCAL_RANKS, *get_args(RankCount))),
+        Option("N", "ranks on this node: 1, N, {choices}", _rank_count),
     ] = None
     devices: Annotated[
         Optional[tuple[int, ...]], Option("LIST", "which of the visible devices to use, such as 2,3", v.ordered_ids)

@@ -13,7 +13,7 @@ from bindlaunch.options.placement import BindMap, Placement
 from bindlaunch.policies.dealing import Homes, crowd, grouped, narrowed
 from bindlaunch.policies.mapfile import mapped_cores
 from bindlaunch.policies.shares import Shares
-from bindlaunch.topology.model import Core, Device, Topology
+from bindlaunch.topology.model import Core, Device, Grant, Topology
 
 
 class Seat(NamedTuple):
@@ -23,7 +23,7 @@ class Seat(NamedTuple):
 
 
 def granted_cores(topology: Topology, placement: Placement) -> list[Core]:
-    allowed = topology.grant.cpus
+    allowed = topology.grant.cpus - _shunned(topology.grant, placement)
     if placement.cpu_list is not None:
         allowed &= placement.cpu_list
     cores = narrowed(topology.cores, allowed)
@@ -38,6 +38,12 @@ def granted_cores(topology: Topology, placement: Placement) -> list[Core]:
     return cores
 
 
+def _shunned(grant: Grant, placement: Placement) -> frozenset[int]:
+    """Return the isolated CPUs, on one of which a rank's threads would pile up, unless they are asked for."""
+    is_asked_for = placement.cpu_list or placement.cpu == "off" or isinstance(placement.cpu, BindMap)
+    return frozenset() if is_asked_for or grant.cpus <= grant.isolated else grant.cpus & grant.isolated
+
+
 def place_cpus(
     topology: Topology, placement: Placement, devices: Sequence[Sequence[Device]], notes: Notes
 ) -> list[Seat]:
@@ -46,6 +52,8 @@ def place_cpus(
         notes.warn(
             "the machine does not say which NUMA node some devices are on, so their ranks split it evenly, a guess"
         )
+    if shunned := _shunned(topology.grant, placement):
+        notes.warn(f"CPUs {format_ids(shunned)} are isolated (isolcpus) and stay idle", remedy="see --cpu-list")
     seats = _seats(placement, shares, notes)
     if placement.no_hyperthreads or placement.cpu == "exclusive,nosmt":
         return [seat._replace(cores=[core._replace(cpus=core.cpus[:1]) for core in seat.cores]) for seat in seats]

@@ -61,6 +61,8 @@ def hold_devices(topology: Topology, placement: Placement, job: Job, notes: Note
     held = _by_table(devices, physical_ids, notes) if physical_ids else _in_turn(devices, placement, ranks, notes)
     if placement.devices and [device.index for device in devices] != list(placement.devices):
         notes.warn(f"{devices[0].vendor} devices can only be used in rising order, so --devices is sorted")
+    if placement.devices is None and not physical_ids:
+        _warn_of_unlike(devices, held, notes)
     holdings = []
     for own in held:
         visible = own if isolate else devices if placement.devices else ()
@@ -68,6 +70,17 @@ def hold_devices(topology: Topology, placement: Placement, job: Job, notes: Note
         ids = tuple(visible.index(device) if visible else device.index for device in own)
         holdings.append(Holding(own, ids, tuple(visible)))
     return holdings
+
+
+def _warn_of_unlike(devices: Sequence[Device], held: list[tuple[Device, ...]], notes: Notes) -> None:
+    """A GPU for the display can sit amid the others, as on a DGX Station."""
+    if len(models := {device.model for own in held for device in own if device.model}) > 1:
+        usual = max(sorted(models), key=[device.model for device in devices].count)
+        alike = format_ids(device.index for device in devices if device.model == usual)
+        notes.warn(
+            f"the job's devices are of different models ({', '.join(sorted(models))})",
+            remedy=f"choose with --devices; {alike} is each {usual}",
+        )
 
 
 def _in_turn(devices: Sequence[Device], placement: Placement, ranks: int, notes: Notes) -> list[tuple[Device, ...]]:

@@ -41,8 +41,8 @@ def closeness(here: Location, there: Location, sockets: Mapping[int | None, set[
 
 def candidates(topology: Topology, placement: Placement, inherited: Mapping[str, str], notes: Notes) -> list[Nic]:
     nics = [nic for nic in topology.nics if nic.active]
-    if hca := inherited.get("NCCL_IB_HCA"):
-        nics = [nic for nic in nics if nic.kind in WITHOUT_VERBS or _nccl_uses(hca, nic)]
+    if hca := topology.nccl_setting("NCCL_IB_HCA", inherited):
+        nics = [nic for nic in nics if nccl_allows(hca, nic)]
     if placement.ib_devices:
         if absent := [name for name in placement.ib_devices if not any(name in (nic.name, nic.label) for nic in nics)]:
             raise PlacementError(
@@ -50,6 +50,7 @@ def candidates(topology: Topology, placement: Placement, inherited: Mapping[str,
                 remedy=f"choose from: {', '.join(nic.label for nic in nics) or 'none'}",
             )
         return [nic for nic in nics if nic.name in placement.ib_devices or nic.label in placement.ib_devices]
+    nics = [nic for nic in nics if nic.kind != "nvswitch"]
     if placement.cluster:
         preset = [nic for nic in nics if nic.name in CLUSTERS[placement.cluster]]
         if nics and not preset:
@@ -62,8 +63,10 @@ def candidates(topology: Topology, placement: Placement, inherited: Mapping[str,
     return [nic for nic in nics if nic.gbps is None or 2 * nic.gbps >= fastest]
 
 
-def _nccl_uses(value: str, nic: Nic) -> bool:
+def nccl_allows(value: str, nic: Nic) -> bool:
     """Apply NCCL_IB_HCA: `^` excludes, `=` matches whole names, and otherwise a name is a prefix."""
+    if nic.kind in WITHOUT_VERBS:
+        return True
     listed = value.removeprefix("^")
     for entry in listed.removeprefix("=").split(","):
         name, port = [*entry.strip().split(":"), ""][:2]

@@ -12,7 +12,7 @@ from bindlaunch.policies.devices import Holding, hold_devices
 from bindlaunch.policies.memory import place_memory
 from bindlaunch.policies.nics import place_nics
 from bindlaunch.policies.plan import RankPlan
-from bindlaunch.policies.threads import rebinding_warnings, thread_count, usable_cores
+from bindlaunch.policies.threads import nccl_warnings, rebinding_warnings, thread_count, usable_cores
 from bindlaunch.topology.model import Topology
 
 
@@ -42,7 +42,7 @@ def place(
     cores = usable_cores(seats, quota and quota / local_size)
     is_lone = local_size == 1 and not quota
     if placement.cpu != "off":
-        notes.add(*rebinding_warnings(inherited))
+        notes.add(*rebinding_warnings(inherited), *nccl_warnings(topology, inherited))
     return [
         RankPlan(
             rank=number,

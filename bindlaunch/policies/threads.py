@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from bindlaunch.notes import Message, warning
+from bindlaunch.notes import Message, remark, warning
 from bindlaunch.options.placement import Placement
 from bindlaunch.policies.cpus import Seat
+from bindlaunch.topology.model import Topology
 
 # Beside an accelerator the cores are for data loaders and communication; idle OpenMP threads spin on them.
 THREADS_BESIDE_A_DEVICE = 4
@@ -17,7 +18,6 @@ REBINDING_VARIABLES = {
     "OMP_PLACES": (),
     "GOMP_CPU_AFFINITY": (),
     "KMP_AFFINITY": ("disabled", "none"),
-    "NCCL_IGNORE_CPU_AFFINITY": ("0",),
     "CPU_AFFINITY_CONF": ("0",),
     "ACCELERATE_CPU_AFFINITY": ("0", "false"),
 }
@@ -38,6 +38,17 @@ def thread_count(
     if placement.threads == "off" or lone or inherited.get("OMP_NUM_THREADS"):
         return None
     return min(cores, THREADS_BESIDE_A_DEVICE) if has_device else cores
+
+
+def nccl_warnings(topology: Topology, inherited: Mapping[str, str]) -> list[Message]:
+    name = "NCCL_IGNORE_CPU_AFFINITY"
+    if (value := topology.nccl_setting(name, inherited)).strip() in ("", "0"):
+        return []
+    text = f"{name}={value} lets NCCL's own threads run on all CPUs near their GPU, other ranks' too"
+    if name in inherited:
+        return [warning(text, remedy="unset it to keep them on the rank's")]
+    # It is the site's choice, which is no reason to warn at every launch.
+    return [remark(f"in NCCL's configuration file, {text}", remedy=f"export {name}=0 to keep them on the rank's")]
 
 
 def rebinding_warnings(inherited: Mapping[str, str]) -> list[Message]:

@@ -6,6 +6,7 @@ import contextlib
 import gzip
 import io
 import json
+import os
 import posixpath
 import re
 import tarfile
@@ -15,6 +16,8 @@ from bindlaunch.errors import PlacementError
 from bindlaunch.idlist import format_ids
 from bindlaunch.topology.cpus import CPU
 from bindlaunch.topology.model import Grant
+from bindlaunch.topology.nccl import SITE_FILE, read_settings
+from bindlaunch.topology.nics import MANAGEMENT_MARK
 from bindlaunch.topology.probe import probe
 from bindlaunch.topology.processor import read_processor
 from bindlaunch.topology.source import Source, command_path
@@ -25,7 +28,7 @@ from bindlaunch.topology.vendors import VENDORS, nvidia
 TOP = "machine"
 QUOTA_PERIOD_US = 1_000_000
 # Mount points and cgroups are named after hosts, users and pods, so the grant is written anew instead.
-KEPT_FOLDERS = re.compile(r"(sys/(?!fs\b)|proc/driver\b|proc/meminfo|commands/|notes$)")
+KEPT_FOLDERS = re.compile(r"(sys/(?!fs\b)|proc/driver\b|proc/meminfo|commands/|notes$|etc/nv_tegra_release$)")
 KFD_KEYS = "simd_count|cpu_cores_count|location_id|domain|drm_render_minor|vendor_id|device_id|gfx_target_version"
 KEPT_LINES = {
     "/information": r"(Model|GPU UUID|Device Minor|GPU Excluded|Blacklisted):",
@@ -33,6 +36,7 @@ KEPT_LINES = {
     "/meminfo": r".*MemTotal:",
     "_board_": r".*PCIe Bus Info",
 }
+KEPT_WORDS = {"/vpd": MANAGEMENT_MARK, "/nv_tegra_release": r"R[0-9]+"}
 
 
 def capture(source: Source, grant: Grant | None = None) -> bytes:
@@ -48,6 +52,7 @@ def capture(source: Source, grant: Grant | None = None) -> bytes:
     processor = read_processor(source)
     files = {path: _scrubbed(path, text) for path, text in recorder.files.items() if KEPT_FOLDERS.match(path)}
     files.update(dict.fromkeys(recorder.device_files, ""))
+    files[SITE_FILE] = "".join(f"{name}={value}\n" for name, value in read_settings(source, os.environ).items())
     files.update(_grant_files(grant or topology.grant))
     files[f"{CPU}/online"] = format_ids(cpu for core in topology.cores for cpu in core.cpus) + "\n"
     files[MANIFEST] = json.dumps({"format": FORMAT, "cpu_model": processor.model, "cpu_features": processor.features})
@@ -64,7 +69,9 @@ class _Recorder(Source):
         self.files: dict[str, str] = {}
         self.links: dict[str, str] = {}
         self.folders: set[str] = set()
-        self.device_files = {f"dev/{each.device_file}" for each in VENDORS if each.device_file in inner.names("dev")}
+        self.device_files = {
+            f"dev/{name}" for each in VENDORS for name in each.device_files if name in inner.names("dev")
+        }
 
     def link_at(self, path: str) -> str | None:
         target = self._inner.link_at(path)
@@ -111,6 +118,9 @@ def _scrubbed(path: str, text: str) -> str:
     for marker, pattern in KEPT_LINES.items():
         if marker in path:
             text = "".join(line for line in text.splitlines(keepends=True) if re.match(pattern, line))
+    for ending, pattern in KEPT_WORDS.items():
+        if path.endswith(ending):
+            text = " ".join(re.findall(pattern, text))
     text = text.partition("Process id")[0]
     # The first eight digits of a UUID are enough to match a visibility variable.
     text = re.sub(r"((?:GPU|MIG)-[0-9a-fA-F]{8})[-0-9a-fA-F]+", r"\1", text)

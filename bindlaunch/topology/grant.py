@@ -6,6 +6,7 @@ import contextlib
 
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import parse_ids, parse_mask, whole_number
+from bindlaunch.topology.cpus import CPU
 from bindlaunch.topology.model import Grant
 from bindlaunch.topology.source import Source
 
@@ -24,6 +25,7 @@ def read_grant(source: Source, online: frozenset[int], nodes: frozenset[int]) ->
         memory_nodes=memory_nodes & (allowed_nodes or nodes),
         cpuset=cpuset,
         cpu_quota=min(quotas, default=None),
+        isolated=source.ids(f"{CPU}/isolated") or frozenset(),
     )
 
 

@@ -154,6 +154,8 @@ class _Layout:
         nodes = {self._node_of.get(cpu) for cpu in near}
         self._links[f"{DEVICES}/{address}"] = f"/{folder}"
         facts = {"class": f"{pci_class}00", "vendor": vendor, "device": device}
+        if subsystem := re.search(r"\] \[\w{4}:(\w{4})\]", function.attrib["pci_type"]):
+            facts["subsystem_device"] = subsystem[1]
         self._files.update({f"{folder}/{name}": value for name, value in facts.items()})
         self._files[f"{folder}/numa_node"] = nodes.pop() if len(nodes) == 1 else -1
         if f"{vendor}:{device}" in SLINGSHOT_IDS:

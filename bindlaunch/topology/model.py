@@ -65,7 +65,7 @@ class Nic(NamedTuple):
 
     name: str
     port: int
-    kind: str  # infiniband, omnipath, roce, efa, slingshot or unknown
+    kind: str  # infiniband, omnipath, roce, efa, slingshot, nvswitch or unknown
     active: bool  # up, and open to this job
     gbps: float | None
     location: Location
@@ -83,6 +83,7 @@ class Grant(NamedTuple):
     memory_nodes: frozenset[int]
     cpuset: frozenset[int]  # what the cgroup would let the affinity mask grow to
     cpu_quota: float | None = None  # in CPUs
+    isolated: frozenset[int] = frozenset()  # by isolcpus: the kernel does not balance threads over these
 
 
 class Runtime(NamedTuple):
@@ -92,6 +93,7 @@ class Runtime(NamedTuple):
     defaults: tuple[tuple[str, str], ...] = ()  # variables that make its numbering ours
     ascending_only: bool = False
     synonyms: tuple[tuple[str, str], ...] = ()  # its own names for a rank's variables, each with ours
+    when_bound: tuple[tuple[str, str], ...] = ()  # variables that keep its own threads on the rank's CPUs
 
 
 class Accelerators(NamedTuple):
@@ -116,10 +118,14 @@ class Topology(NamedTuple):
     runtime: Runtime = Runtime()
     messages: tuple[Message, ...] = ()
     by_vendor: tuple[Accelerators, ...] = ()  # all that were found; the devices above are the first one's
+    nccl_settings: tuple[tuple[str, str], ...] = ()  # from its configuration files, which the environment outranks
 
     @property
     def notes(self) -> tuple[str, ...]:
         return tuple(map(str, self.messages))
+
+    def nccl_setting(self, name: str, env: Mapping[str, str]) -> str:
+        return env.get(name, dict(self.nccl_settings).get(name, ""))
 
     def sockets_by_node(self) -> dict[int | None, set[int]]:
         """Map each node that has cores to their sockets: one, unless the firmware hides NUMA."""

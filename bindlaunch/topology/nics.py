@@ -11,28 +11,40 @@ RDMA = "sys/class/infiniband"
 SLINGSHOT = "sys/class/cxi"
 ACTIVE = "4"
 AMAZON = 0x1D0F
+NVSWITCH = "nvswitch"  # the kind of a port that manages an HGX board's switches, and leads to no other node
+CONNECTX_7, MANAGEMENT_SUBSYSTEM, MANAGEMENT_MARK = 0x1021, 0x0087, "SMDL=SW_MNG"
 
 
 def read_nics(source: Source, pci: PciTree) -> tuple[Nic, ...]:
     nics = []
     for name in sorted(source.names(RDMA), key=_natural_order):
+        if name.startswith("smi") and name[3:].isdigit():  # manages the planes of the adapter on the same function
+            continue
         folder = f"{RDMA}/{name}"
         location = pci.locate_path(f"{folder}/device")
-        is_efa = source.integer(f"{folder}/device/vendor", 16) == AMAZON
-        opens = _opens(source, folder)
+        special, opens = _special_kind(source, f"{folder}/device"), adapter_opens(source, name)
         parent = normal_address((source.resolve(f"{folder}/device/physfn") or "").rpartition("/")[2])
         for port in numbered(source.names(f"{folder}/ports")):
             state, layer, rate = (
                 source.read(f"{folder}/ports/{port}/{file}") for file in ("state", "link_layer", "rate")
             )
             active = opens and (state or "").partition(":")[0] == ACTIVE
-            kind = "efa" if is_efa else _kind(name, layer)
-            nics.append(Nic(name, port, kind, active, _gbps(rate), location, parent))
+            nics.append(Nic(name, port, special or _kind(name, layer), active, _gbps(rate), location, parent))
     for number in numbered(source.names(SLINGSHOT), "cxi"):
         device = f"{SLINGSHOT}/cxi{number}/device"
         active = source.read(f"{device}/port/0/link/state") in (None, "up")
         nics.append(Nic(f"cxi{number}", 1, "slingshot", active, None, pci.locate_path(device)))
     return tuple(nics)
+
+
+def _special_kind(source: Source, device: str) -> str | None:
+    if source.integer(f"{device}/vendor", 16) == AMAZON:
+        return "efa"
+    # A card for data has 8 lanes or more. That also spares it the reading of its VPD, which is slow, and root's alone.
+    if source.integer(f"{device}/device", 16) != CONNECTX_7 or (source.integer(f"{device}/max_link_width") or 0) > 4:
+        return None
+    by_id = source.integer(f"{device}/subsystem_device", 16) == MANAGEMENT_SUBSYSTEM
+    return NVSWITCH if by_id or MANAGEMENT_MARK in (source.read(f"{device}/vpd") or "") else None
 
 
 def _kind(name: str, link_layer: str | None) -> str:
@@ -41,9 +53,9 @@ def _kind(name: str, link_layer: str | None) -> str:
     return "infiniband" if link_layer == "InfiniBand" else "roce" if link_layer else "unknown"
 
 
-def _opens(source: Source, folder: str) -> bool:
+def adapter_opens(source: Source, name: str) -> bool:
     """A container lists all the host's adapters but may have been given only some."""
-    verbs = numbered(source.names(f"{folder}/device/infiniband_verbs"), "uverbs")
+    verbs = numbered(source.names(f"{RDMA}/{name}/device/infiniband_verbs"), "uverbs")
     return not verbs or any(source.opens(f"dev/infiniband/uverbs{number}") for number in verbs)
 
 

@@ -49,7 +49,12 @@ def probe(source: Source, env: Mapping[str, str], vendor: str | None = None) -> 
     pci = PciTree(source, node_of, node_ids)
     by_vendor = find_accelerators(source, pci, env, vendor)
     cores, nics = read_cores(source, online, node_of), read_nics(source, pci)
-    return with_vendor(Topology(cores, nodes, grant, nics=nics, messages=tuple(notes), by_vendor=by_vendor), vendor)
+    topology = Topology(cores, nodes, grant, nics=nics, messages=tuple(notes), by_vendor=by_vendor)
+    if any(found.devices for found in by_vendor):
+        from bindlaunch.topology.nccl import read_settings  # a launch without accelerators has no use for it
+
+        topology = topology._replace(nccl_settings=tuple(read_settings(source, env).items()))
+    return with_vendor(topology, vendor)
 
 
 def live_grant() -> Grant:

@@ -191,3 +191,10 @@ def test_a_map_file_that_would_need_a_shell_is_refused_with_its_line(line):
 def test_one_card_of_unknown_place_leaves_the_others_beside_theirs():
     machine = Machine(threads=1).nvidia(1, 0).nvidia(2, 0).nvidia(3, -1)
     assert cpus_of(machine.plan(3)) == cpus_of(machine.plan(3, scope="node")) == ["0-1", "2-3", "4-7"]
+
+
+def test_isolated_cpus_are_left_out_unless_they_are_asked_for_or_all_there_is():
+    machine = Machine(sockets=1, threads=1).having({"sys/devices/system/cpu/isolated": "2-3"})
+    assert cpus_of(machine.plan(2)) == ["0", "1"] and "CPUs 2-3 are isolated" in machine.plan(2).warnings[0]
+    assert cpus_of(machine.plan(1, cpu_list=frozenset((1, 2)))) == ["1-2"]
+    assert cpus_of(machine.granted("2-3").plan(2)) == ["2", "3"] and not machine.plan(2).warnings

@@ -1,7 +1,11 @@
 import pytest
 
+from bindlaunch import make_plan
 from bindlaunch.errors import PlacementError
+from bindlaunch.topology.nccl import read_settings
+from bindlaunch.topology.source import LiveSource
 from tests.support.machines import Machine, atlas, buses, cpus_of, dgx_a100, four_gpus, gpu_uuid
+from tests.support.running import write
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 
@@ -207,3 +211,53 @@ def test_open_mpi_is_told_the_port_where_a_card_has_several():
 
 def test_cards_of_unknown_place_beside_ours_get_a_note():
     assert "may share" in Machine().nvidia(1, 0).nvidia(2, -1, opens=False).plan(1).remarks[0]
+
+
+@pytest.mark.parametrize("sign", [{"subsystem_device": "0x0087"}, {"vpd": "\x82SN\x0cMT2400X:MODL=C7010Z:SMDL=SW_MNG"}])
+def test_the_ports_that_manage_a_b200s_switches_are_used_only_if_named(sign):
+    machine = Machine().nvidia(1, 0).nic("mlx5_0", 2, 1, layer="Ethernet", gbps=400, ids="15b3:1021")
+    machine.nic("mlx5_8", 3, 0, gbps=100, ids="15b3:1021")
+    folder = machine.folder_of("0000:03:00.0")
+    machine.having({f"{folder}/{name}": text for name, text in {**sign, "max_link_width": 2}.items()})
+    assert (adapters(machine), adapters(machine, ib_devices=("mlx5_8",))) == (["mlx5_0:1"], ["mlx5_8:1"])
+    assert adapters(machine.having({f"{folder}/max_link_width": 16})) == ["mlx5_8:1"]
+
+
+def test_the_management_device_of_a_connectx_8_is_no_adapter():
+    machine = Machine().nic("mlx5_0", 1, 0).nic("smi0", 1, 0, ports=(True,) * 4)
+    assert [nic.label for nic in machine.probe().nics] == ["mlx5_0:1"]
+
+
+def test_rocms_own_threads_are_kept_on_a_bound_ranks_cpus():
+    machine, name = Machine().kfd(1, 0), "HSA_OVERRIDE_CPU_AFFINITY_DEBUG"
+    plans = (machine.plan(), machine.plan(cpu="off"), machine.plan(env={name: "1"}), four_gpus().plan())
+    assert [variable(plan, name) for plan in plans] == [["0"], [None], [None], [None]]
+
+
+def test_a_display_gpu_amid_the_others_gets_a_warning_that_names_the_rest():
+    machine = Machine()
+    for bus in range(5):
+        machine.nvidia(bus + 1, 0, model="DGX Display" if bus == 3 else "A100")
+    assert "--devices; 0-2,4 is each A100" in machine.plan(4).warnings[0]
+    assert not machine.plan(3, cpu="off").warnings and not machine.plan(4, devices=(0, 1, 2, 4), cpu="off").warnings
+
+
+@pytest.mark.parametrize("backend", ["xpu", "npu", "hpu"])
+def test_the_name_of_a_backend_counts_the_devices(backend):
+    assert len(make_plan(topology=atlas().probe(), nproc_per_node=backend).ranks) == 8
+
+
+def test_nccls_configuration_file_counts_where_the_environment_is_silent():
+    lines = ["#NCCL_IB_HCA=mlx5_0", "NCCL_IB_HCA=mlx5_1", "NCCL_IB_HCA=mlx5_0", "NCCL_IGNORE_CPU_AFFINITY=1"]
+    machine = Machine().nvidia(1, 0).nic("mlx5_0", 2, 0).nic("mlx5_1", 3, 1).having({"etc/nccl.conf": "\n".join(lines)})
+    assert (adapters(machine), adapters(machine, env={"NCCL_IB_HCA": "mlx5"})) == (["mlx5_1:1"], ["mlx5_0:1"])
+    assert "NCCL's own threads" in machine.plan().remarks[-1]
+    assert "NCCL" not in str(machine.plan(env={"NCCL_IGNORE_CPU_AFFINITY": "0"}).notes)
+    (warning,) = machine.plan(env={"NCCL_IGNORE_CPU_AFFINITY": "1"}).warnings
+    assert "near their GPU" in warning and "one CPU" not in warning
+
+
+def test_a_users_configuration_file_of_nccl_is_about_this_machine_alone():
+    env = {"NCCL_CONF_FILE": write("own.conf", "NCCL_IB_HCA==mlx5_3").name}
+    assert read_settings(LiveSource(), env)["NCCL_IB_HCA"] == "=mlx5_3"
+    assert read_settings(Machine().source(), env) == {}

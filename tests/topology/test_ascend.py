@@ -129,3 +129,19 @@ def test_without_a_driver_no_npu_can_be_used_and_that_is_said():
     machine = Machine().having({"dev/null": ""})
     machine.pci(0x10, "19e5:d802", "1200", 0)
     assert machine.probe().devices == () and "no Ascend driver" in machine.probe().notes[0]
+
+
+def test_the_summary_of_a_950_has_no_chip_ids():
+    summary = """
+        | NPU ID | Name        | Health       | Power(W)  Temp(C) |
+        |        |             | Bus-Id       | NPU Util(%)       |
+        +========+=============+==============+===================+
+        | 0      | Ascend950PR | OK           | 200.0  50         |
+        |        |             | 0000:71:00.0 | 0                 |
+        | 1      | Ascend950PR | OK           | 200.0  50         |
+        |        |             | 0000:61:00.0 | 0                 |
+        | NPU ID               | Process id   | Process name      |
+    """
+    topology = server("d806", [(0x61, 0), (0x71, 1)], 2).having({INFO: summary}).probe()
+    assert (buses(topology.devices), ids(topology), topology.notes) == ([0x71, 0x61], [(0, 0, 0), (1, 1, 1)], ())
+    assert [chip.address for chip in parse_info(summary.replace("0000:61:00.0", "NA"))] == ["0000:71:00.0", None]

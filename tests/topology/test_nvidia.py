@@ -176,3 +176,28 @@ def test_mig_ids_of_the_old_form_divide_their_cards_share(tool):
     machine = four_gpus().having({**instances, **tool})
     plans = [machine.plan(1, {"CUDA_VISIBLE_DEVICES": f"MIG-{gpu_uuid(0)}/{number}/0"}) for number in (1, 5)]
     assert [plan.ranks[0].cpus for plan in plans] == [(4, 12), (5, 13)]
+
+
+def test_spare_device_files_that_open_do_not_stand_for_denied_gpus():
+    machine = four_gpus().lacking("dev/nvidia0", "dev/nvidia3").having({"dev/nvidia4": "", "dev/nvidia5": ""})
+    assert buses(machine.probe().devices) == [0x20, 0x30]
+
+
+def test_under_wsl2_nvml_is_asked_and_another_vendors_gpu_is_no_cause_for_a_note():
+    machine = Machine(sockets=1).having({"dev/dxg": ""})
+    machine.pci("c1d2:00:00.0", "1414:008e", "0302", -1, driver="dxgkrnl")
+    assert (machine.probe().devices, machine.probe().notes) == ((), ())
+    (device,) = machine.having(nvml((0x01, 0))).probe().devices
+    assert (device.model, device.location.node) == ("A100", None)
+
+
+def test_a_jetson_has_one_gpu_on_no_bus():
+    machine = Machine(sockets=1).having({"etc/nv_tegra_release": "# R36 (release), REVISION: 4.7", "dev/null": ""})
+    (rank,) = machine.plan("gpu").ranks
+    assert buses(rank.devices) == [None] and not machine.probe(CUDA_VISIBLE_DEVICES="").devices
+
+
+@pytest.mark.parametrize(("driver", "rule"), [("550.54.15", "one MIG device"), ("570.86.10", "each GPU instance")])
+def test_the_note_on_mig_follows_the_driver(driver, rule):
+    machine = four_gpus().having({"sys/module/nvidia/version": driver, **nvml((0x10, 0, MIG(1), MIG(2)))})
+    assert rule in machine.probe(CUDA_VISIBLE_DEVICES=f"{MIG(1)},{MIG(2)}").notes[0]

@@ -51,6 +51,8 @@ def archive(*members):
 MACHINES = {
     "dgx": lambda: dgx_a100().granted("8-200").quota(12.5),
     "grace": gh200,
+    "jetson": lambda: Machine().having({"etc/nv_tegra_release": "# R36", "etc/nccl.conf": "NCCL_IB_HCA=mlx5_1"}),
+    "wsl2": lambda: Machine().having({"dev/dxg": "", "commands/nvml": "0000:01:00.0\tGPU-aaaa0000\tRTX 4090"}),
     "npu container": lambda: atlas(present=(4, 7)),
     "partitions": lambda: Machine(slow=1).kfd(0x85, 1, parts=2).kfd(5, 0, parts=2, opens=False).nvidia(9, 0),
     "adapters": lambda: (

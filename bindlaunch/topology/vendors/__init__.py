@@ -10,7 +10,7 @@ from bindlaunch.topology.model import Accelerators, Topology
 from bindlaunch.topology.pci import VGA, Card, PciTree, bus_order
 from bindlaunch.topology.source import Source
 from bindlaunch.topology.vendors import ascend, kfd, nvidia
-from bindlaunch.topology.vendors.model import Search
+from bindlaunch.topology.vendors.model import Search, Vendor
 
 VENDORS = (nvidia.NVIDIA, kfd.AMD, kfd.HYGON, ascend.ASCEND)
 VISIBILITY_VARIABLES = tuple(dict.fromkeys(name for vendor in VENDORS for name in vendor.visibility_variables))
@@ -27,9 +27,7 @@ def find_accelerators(
     cards, device_files, results = _in_service(pci.cards()), source.names("dev"), []
     for vendor in VENDORS:
         own = [card for card in cards if card.vendor_id == vendor.pci_id]
-        if wanted in (None, vendor.name) and (
-            own or vendor.device_file in device_files or source.is_folder(f"proc/driver/{vendor.name}")
-        ):
+        if wanted in (None, vendor.name) and (own or _shows_driver(source, vendor, device_files)):
             results.append(vendor.discover(Search(vendor.name, source, pci, own, env))._replace(vendor=vendor.name))
     headless = {card.address for card in cards if card.pci_class != VGA}
 
@@ -40,6 +38,12 @@ def find_accelerators(
         return real, bool(found.devices), computes, len(found.devices), bool(found.notes) != bool(found.devices)
 
     return tuple(sorted(results, key=merit, reverse=True))
+
+
+def _shows_driver(source: Source, vendor: Vendor, device_files: list[str]) -> bool:
+    is_its_board = bool(vendor.release_file) and source.read(vendor.release_file) is not None
+    has_file = any(name in device_files for name in vendor.device_files)
+    return is_its_board or has_file or source.is_folder(f"proc/driver/{vendor.name}")
 
 
 def with_vendor(topology: Topology, wanted: str | None) -> Topology:

@@ -141,4 +141,4 @@ def _visible(value: str, count: int) -> list[int]:
     return kept
 
 
-ASCEND = Vendor("ascend", 0x19E5, "davinci_manager", (VARIABLE,), discover)
+ASCEND = Vendor("ascend", 0x19E5, ("davinci_manager",), (VARIABLE,), discover)

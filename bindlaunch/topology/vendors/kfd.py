@@ -17,6 +17,7 @@ from bindlaunch.topology.vendors.visibility import by_uuid, cut_short
 PCI_IDS = {"amd": 0x1002, "hygon": 0x1D94}
 NODES = "sys/class/kfd/kfd/topology/nodes"
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+WHEN_BOUND = (("HSA_OVERRIDE_CPU_AFFINITY_DEBUG", "0"),)  # ROCr would give its own threads every CPU
 SERVER_VGA_CHIPS = (0x4752, 0x5159, 0x515E)  # Rage XL, Radeon 7000, ES1000
 # The GPUs built into Ryzen processors, by KFD's gfx_target_version and by PCI device id
 INTEGRATED_TARGETS = (90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110501, 110502, 110503)
@@ -70,7 +71,7 @@ def discover(search: Search) -> Accelerators:
     kinds = {gpu.device_id for gpu in gpus if gpu.address in wanted}
     addresses = wanted | {card.address for card in cards if card.device_id in kinds}
     # PyTorch reads CUDA_VISIBLE_DEVICES beside HIP's variable, so an inherited one must say the same.
-    runtime = Runtime((HIP, CUDA) if CUDA in search.env else (HIP,))
+    runtime = Runtime((HIP, CUDA) if CUDA in search.env else (HIP,), when_bound=WHEN_BOUND)
     integrated = bool(ours) and all(gpu.integrated for gpu in ours)
     return Accelerators(
         tuple(devices), tuple(map(search.pci.locate, addresses)), runtime, tuple(notes if ours else ()), integrated
@@ -158,5 +159,5 @@ def _hip_filter(value: str, uuids: list[str | None]) -> list[int]:
     return kept
 
 
-AMD = Vendor("amd", PCI_IDS["amd"], "kfd", (ROCR, HIP, CUDA), discover)
-HYGON = Vendor("hygon", PCI_IDS["hygon"], "mkfd", (ROCR, HIP, CUDA), discover)
+AMD = Vendor("amd", PCI_IDS["amd"], ("kfd",), (ROCR, HIP, CUDA), discover)
+HYGON = Vendor("hygon", PCI_IDS["hygon"], ("mkfd",), (ROCR, HIP, CUDA), discover)

@@ -21,6 +21,7 @@ class Search(NamedTuple):
 class Vendor(NamedTuple):
     name: str
     pci_id: int
-    device_file: str  # in /dev; it shows the driver where the PCI bus is hidden
+    device_files: tuple[str, ...]  # in /dev; each shows the driver where the PCI bus is hidden
     visibility_variables: tuple[str, ...]  # all that its runtime reads
     discover: Callable[[Search], Accelerators]
+    release_file: str = ""  # shows a board whose accelerator is on no bus

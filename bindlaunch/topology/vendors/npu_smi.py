@@ -27,6 +27,9 @@ def parse_info(text: str) -> list[Chip]:
         for line in text.partition("Process id")[0].splitlines()
         if line.lstrip().startswith("|")
     ]
+    if any(row[:2] == [["NPU", "ID"], ["Name"]] for row in rows):
+        # The 950 has the id and the name in cells of their own, and below them no chip's id.
+        rows = [[row[0] + row[1] or ["0"], *row[2:]] for row in rows if len(row) > 1]
     second_id = next((row[0][1] for row in rows if row[0][:1] == ["Chip"] and len(row[0]) > 1), None)
     chips = []
     for upper, lower in zip(rows, rows[1:]):

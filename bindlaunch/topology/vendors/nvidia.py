@@ -18,6 +18,8 @@ from bindlaunch.topology.vendors.model import Search, Vendor
 from bindlaunch.topology.vendors.visibility import by_uuid, cut_short
 
 DRIVER = "proc/driver/nvidia"
+TEGRA_RELEASE = "etc/nv_tegra_release"
+FIRST_WITH_SEVERAL_SLICES = 570
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 RUNTIME = Runtime((VARIABLE,), (("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),))
 
@@ -42,13 +44,10 @@ def discover(search: Search) -> Accelerators:
     if value is not None:
         notes += cut_short(VARIABLE, value, len(devices), len(usable))
     if sum(device.selector.startswith("MIG-") for device in devices) > 1:
-        notes.append(warning("CUDA gives a process one MIG device at most", remedy="use --isolate-devices"))
+        notes.append(warning(_mig_rule(source), remedy="use --isolate-devices"))
     elif value is None and any(gpu.slices for gpu in usable):
-        notes.append(
-            warning(
-                "MIG is on, so CUDA shows one slice", remedy=f"list the slices in {VARIABLE}, and use --isolate-devices"
-            )
-        )
+        text = f"MIG is on and {_mig_rule(source)}, so the plan assumes that it shows the first"
+        notes.append(warning(text, remedy=f"list the slices in {VARIABLE}, and use --isolate-devices"))
     order = search.env.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     if order != "PCI_BUS_ID" and len({gpu.model for gpu in usable}) > 1:
         notes.append(
@@ -59,6 +58,13 @@ def discover(search: Search) -> Accelerators:
         )
     cards = tuple(search.pci.locate(gpu.address) for gpu in gpus)
     return Accelerators(tuple(devices), cards, RUNTIME, tuple(notes), memory_as_nodes=bool(gpus))
+
+
+def _mig_rule(source: Source) -> str:
+    version = whole_number((source.read("sys/module/nvidia/version") or "").partition(".")[0])
+    if version and version >= FIRST_WITH_SEVERAL_SLICES:
+        return "CUDA gives a process one compute instance of each GPU instance at most"
+    return f"CUDA gives a process one MIG device at most{'' if version else ' before driver 570'}"
 
 
 def _from_procfs(source: Source, address: str) -> Gpu:
@@ -74,16 +80,21 @@ def _usable(source: Source, gpus: list[Gpu], value: str, notes: list[Message]) -
     """Return the GPUs that CUDA will count. NVML, which can take seconds, is asked only what the files leave open."""
     minors = [minor for minor in numbered(source.names("dev"), "nvidia") if source.opens(f"dev/nvidia{minor}")]
     doubt = None
-    if not source.is_folder("dev") or (gpus and len(minors) >= len(gpus)):
+    matched = [gpu for gpu in gpus if gpu.minor in minors]
+    if not gpus and source.read(TEGRA_RELEASE) is not None:
+        return [Gpu(None, model="Jetson")]
+    if not source.is_folder("dev"):
         usable = gpus
-    elif minors and set(minors) <= {gpu.minor for gpu in gpus}:
-        usable = [gpu for gpu in gpus if gpu.minor in minors]
+    elif matched and (len(matched) == len(minors) or all(gpu.minor is not None for gpu in gpus)):
+        usable = matched  # device files with no GPU behind them may open too
+    elif gpus and len(minors) >= len(gpus) and any(gpu.minor is None for gpu in gpus):
+        usable = gpus
     elif minors:
         usable, doubt = [Gpu(None)] * len(minors), f"it is unknown where this job's {counted(len(minors), 'GPU')} sit"
     elif source.is_folder(DRIVER) or not gpus:
         if "nvidiactl" in source.names("dev"):
             return []
-        usable, doubt = [], ""  # a container without GPUs, or device files that the first user has yet to create
+        usable, doubt = [], ""  # WSL2, a container without GPUs, or device files that nobody has created yet
     else:
         usable, doubt = [], "no NVIDIA driver or device file can be seen, so the GPUs on the bus cannot be used"
     if doubt is None and "MIG-" in value:
@@ -171,4 +182,4 @@ def _match(entry: str, gpus: list[Gpu]) -> tuple[int | str, Gpu, int] | None:
     return (position, gpus[position], 0) if position < len(gpus) else None
 
 
-NVIDIA = Vendor("nvidia", 0x10DE, "nvidiactl", (VARIABLE,), discover)
+NVIDIA = Vendor("nvidia", 0x10DE, ("nvidiactl", "dxg"), (VARIABLE,), discover, TEGRA_RELEASE)
