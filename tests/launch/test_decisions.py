@@ -8,7 +8,17 @@ from hypothesis import strategies as st
 
 from bindlaunch.launch.supervise import actions
 from bindlaunch.launch.supervise.decisions import NEVER, Decisions
-from bindlaunch.launch.supervise.events import AllGone, Exited, LauncherGone, Refused, Signalled, Started, Stuck, Tick
+from bindlaunch.launch.supervise.events import (
+    AllGone,
+    Exited,
+    LauncherGone,
+    Refused,
+    Signalled,
+    Started,
+    Stuck,
+    Tick,
+    Weighed,
+)
 from bindlaunch.launch.supervise.state import STOPPING, JobState
 from bindlaunch.notes import warning
 from bindlaunch.options.supervision import Supervision
@@ -71,6 +81,26 @@ def test_the_first_failure_stops_the_others_and_gives_the_status():
     job = Replay((5, Exited(B, 7)), (6, Exited(A, 143), AllGone()))
     assert (job.status, job.of(actions.AskToEnd), job.of(actions.KillAll)) == (7, [(5, SIGTERM)], [])
     assert job.of(actions.EndAttempt) == [(6, 7, B, {A})]
+
+
+@pytest.mark.parametrize(
+    ("then", "options", "asked_at"),
+    [
+        ([], {}, 10),
+        ([], {"failure_grace": 1}, 6),
+        ([], {"timeout": 7}, 7),
+        ([(6, Weighed(lacks_culprit=False))], {}, 6),
+        ([(6, Signalled(SIGINT))], {}, 6),
+    ],
+)
+def test_after_a_victims_failure_the_culprit_gets_a_moment_to_show_itself(then, options, asked_at):
+    job = Replay((5, Exited(A, 1), Weighed(lacks_culprit=True)), *then, **options)
+    assert (job.status, job.of(actions.AskToEnd)[0][0]) == (1, asked_at)
+
+
+def test_a_culprit_that_ends_in_that_moment_was_not_stopped_and_does_not_give_the_status():
+    job = Replay((5, Exited(A, 1), Weighed(lacks_culprit=True)), (7, Exited(B, 9), AllGone()))
+    assert (job.of(actions.AskToEnd), job.of(actions.EndAttempt)) == ([], [(7, 1, A, set())])
 
 
 @pytest.mark.parametrize(("event", "killed_at"), [(Exited(B, 7), 8), (Signalled(SIGTERM), 65)])

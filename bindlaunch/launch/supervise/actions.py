@@ -33,6 +33,10 @@ class ShowStacks(NamedTuple):
     """Print where the running ranks stand."""
 
 
+class Weigh(NamedTuple):
+    """Judge the failure by what is known so far."""
+
+
 class AskToEnd(NamedTuple):
     """Signal every process that has not been asked yet."""
 
@@ -61,4 +65,6 @@ class EndAttempt(NamedTuple):
     stopped: frozenset[str]
 
 
-Action = Union[StartRanks, Wait, SignalRanks, Suspend, ShowStacks, AskToEnd, KillAll, Say, NameLeftovers, EndAttempt]
+Action = Union[
+    StartRanks, Wait, SignalRanks, Suspend, ShowStacks, Weigh, AskToEnd, KillAll, Say, NameLeftovers, EndAttempt
+]

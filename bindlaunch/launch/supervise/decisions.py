@@ -19,6 +19,7 @@ from bindlaunch.options.supervision import TIMED_OUT, Supervision
 NEVER = float("inf")
 FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S = 0.5, 30.0
 LEFTOVER_PATIENCE_S = 1.0
+CULPRIT_PATIENCE_S = 5.0
 PATIENCE_S = 2.0  # before we say what we are waiting for
 
 
@@ -35,6 +36,7 @@ class Decisions:
     def __init__(self, supervision: Supervision, rank_count: int, state: JobState) -> None:
         self._supervision, self._rank_count, self._state = supervision, rank_count, state
         self._deadline = NEVER if supervision.timeout is None else state.now + supervision.timeout
+        self._failure_grace_s = supervision.grace_s if supervision.failure_grace is None else supervision.failure_grace
         self.status = REFUSED  # the job's, once the actions have run out
 
     def __iter__(self) -> Iterator[Action]:
@@ -102,11 +104,26 @@ class Decisions:
             else:
                 yield actions.Wait(min(state.now + silence_left_s, self._deadline))
         if failure := attempt.failure:
+            yield from self._wait_for_culprit(attempt)
             if supervision.on_failure == "stacks" and attempt.running and not state.told_to_stop():
                 yield from self._show_stacks(attempt)
             return Outcome(failure.status, limit.reason if limit else None, failure.rank, may_restart=True)
         is_done = len(attempt.succeeded) >= self._rank_count and not (attempt.running or attempt.stopped)
         return limit or (Outcome(0) if is_done and not state.stop_signal else self._interrupted())
+
+    def _wait_for_culprit(self, attempt: Attempt) -> Iterator[Action]:
+        """A rank that closes its sockets and dies slowly has yet to say why. Our TERM would silence it."""
+        state = self._state
+        deadline = min(state.now + min(CULPRIT_PATIENCE_S, self._failure_grace_s), self._deadline)
+
+        def may_wait() -> bool:
+            return bool(attempt.running) and not state.told_to_stop() and state.now < deadline
+
+        while may_wait():
+            yield actions.Weigh()
+            if not (attempt.lacks_culprit and may_wait()):
+                break
+            yield actions.Wait(deadline)
 
     def _show_stacks(self, attempt: Attempt) -> Iterator[Action]:
         attempt.stopped |= attempt.running  # a rank may have to abort to show its own
@@ -121,9 +138,8 @@ class Decisions:
 
     def _ask_to_end(self, attempt: Attempt, outcome: Outcome) -> Iterator[Action]:
         """Send one signal, and wait until one deadline."""
-        state, grace_s = self._state, self._supervision.grace_s
-        if (outcome.failed or attempt.refusal) and self._supervision.failure_grace is not None:
-            grace_s = self._supervision.failure_grace
+        state = self._state
+        grace_s = self._failure_grace_s if outcome.failed or attempt.refusal else self._supervision.grace_s
         began = state.awake_s
 
         def wait(done: Callable[[], bool], limit_s: float) -> Generator[Action, None, bool]:

@@ -22,6 +22,10 @@ class Exited(NamedTuple):
     status: int
 
 
+class Weighed(NamedTuple):
+    lacks_culprit: bool  # the first to fail is a victim, and it is not yet certain whose
+
+
 class AllGone(NamedTuple):
     """No process of the job is left, rank or descendant."""
 
@@ -47,4 +51,4 @@ class Tick(NamedTuple):
     silent_s: float = 0.0  # for how long no rank has written
 
 
-Event = Union[Started, Refused, Exited, AllGone, Stuck, Signalled, LauncherGone, Tick]
+Event = Union[Started, Refused, Exited, Weighed, AllGone, Stuck, Signalled, LauncherGone, Tick]

@@ -22,6 +22,7 @@ class Attempt:
         self.succeeded: set[str] = set()
         self.stopped: set[str] = set()  # on purpose, so however they end is no failure
         self.failure: events.Exited | None = None  # the first
+        self.lacks_culprit = False
         self.refusal: events.Refused | None = None
         self.stuck: Message | None = None
         self.all_gone = True
@@ -62,6 +63,8 @@ class JobState:
             self.attempt.all_gone = False
         elif isinstance(event, events.Exited):
             self._exited(event)
+        elif isinstance(event, events.Weighed):
+            self.attempt.lacks_culprit = event.lacks_culprit
         elif isinstance(event, events.Refused):
             self.attempt.refusal = event
         elif isinstance(event, events.AllGone):

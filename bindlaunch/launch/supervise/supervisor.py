@@ -27,11 +27,12 @@ from bindlaunch.launch.process.worker import Worker
 from bindlaunch.launch.supervise import actions, events
 from bindlaunch.launch.supervise.decisions import Decisions
 from bindlaunch.launch.supervise.error_files import ErrorFiles
-from bindlaunch.launch.supervise.failure import failure_report
+from bindlaunch.launch.supervise.failure import ending_of, failure_report
 from bindlaunch.launch.supervise.oom import OomWatch
 from bindlaunch.launch.supervise.signals import Listener, heeded
 from bindlaunch.launch.supervise.stacks import dump_stacks
 from bindlaunch.launch.supervise.state import RELAYED, STOPPING, JobState
+from bindlaunch.launch.verdict import Ending, lacks_culprit
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
 
@@ -118,6 +119,9 @@ class Supervisor:
             output.suspended(action.is_suspended)
         elif isinstance(action, actions.ShowStacks):
             dump_stacks(list(tree.running.values()), output, self._loop, self._state.told_to_stop)
+        elif isinstance(action, actions.Weigh):
+            self._loop.step(deadline=0)  # a rank's last words may still be in its pipe
+            self._hear(events.Weighed(lacks_culprit(self._endings().values())))
         elif isinstance(action, actions.AskToEnd):
             self._asked_to_end |= tree.signal_all(action.number, self._asked_to_end)
         elif isinstance(action, actions.KillAll):
@@ -170,12 +174,16 @@ class Supervisor:
         chosen = self._supervision.output.stdin_rank
         return rank is self._plan.ranks[0] if chosen is None else rank.local_rank == chosen and not rank.helper
 
+    def _endings(self) -> dict[Worker, Ending]:
+        out_of_memory = self._oom.saw_a_kill()
+        return {worker: ending_of(worker, self._output, out_of_memory) for worker in self._workers}
+
     def _end_attempt(self, action: actions.EndAttempt) -> None:
         self._output.end_attempt()
         for worker in self._workers:
             worker.was_stopped = worker.rank.name in action.stopped
         failed = next((worker for worker in self._workers if worker.rank.name == action.failed), None)
         if failed:
-            self._output.say(failure_report(failed, self._workers, self._output, self._oom.saw_a_kill()))
+            self._output.say(failure_report(failed, self._endings(), self._output))
         if self._record:
             self._record.end_attempt(action.status, failed, self._output)
