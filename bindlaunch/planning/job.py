@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from bindlaunch.context.model import Job, Task
+from bindlaunch.context.model import LOCAL_NAMES, Job, Task
 from bindlaunch.errors import InputError, PlacementError
-from bindlaunch.idlist import format_ids
+from bindlaunch.idlist import format_ids, whole_number
 from bindlaunch.notes import Notes
 from bindlaunch.options.placement import BindMap
 from bindlaunch.options.rules import AROUND_EXEC
@@ -28,6 +28,7 @@ def number_job(observed: Observed, notes: Notes) -> tuple[Job, Task | None]:
         job = job_of_task(observed, own, notes)
     else:
         job = job_of_node(observed)
+    _warn_of_a_split_job(observed, job, notes)
     local_ranks = [own.local_rank] if own else range(len(job.ranks))
     check_supervision(options.supervision, len(job.ranks), has_other_launchers=job.world_size > len(local_ranks))
     if (wrapped := options.program.wrap_ranks) and min(wrapped) >= job.world_size and job.size_is_known:
@@ -43,6 +44,30 @@ def number_job(observed: Observed, notes: Notes) -> tuple[Job, Task | None]:
                 f"--rank-dir {pattern} is the same on every node", remedy="on a shared file system, put {rank} in it"
             )
     return job, own
+
+
+def _warn_of_a_split_job(observed: Observed, job: Job, notes: Notes) -> None:
+    """Name what the scheduler shows to be amiss. The ranks would wait for each other, or train alone."""
+    nodes, task, env = observed.options.nodes, observed.host.task, observed.env
+    held = whole_number(env.get("SLURM_JOB_NUM_NODES")) or 1
+    if not task:
+        is_meant = nodes.standalone or nodes.nnodes == (1, 1) or job.node_rank or nodes.node_rank is not None
+        if held > 1 and not is_meant and "SLURM_STEP_NUM_TASKS" not in env:
+            notes.warn(
+                f"this Slurm job holds {held} nodes, but without srun only this one starts ranks",
+                remedy="put `srun --ntasks-per-node 1` before bindlaunch, or add --standalone",
+            )
+    elif job.nnodes > 1 and (task.nnodes or 1) > 1 and not (task.nodes_are_guessed or task.has_master):
+        if (address := job.master.address or "") in LOCAL_NAMES or address.startswith("127."):
+            notes.warn(
+                f"the master is {address}, which sends each of {task.launcher}'s {task.nnodes} nodes to itself",
+                remedy="leave the address out, or name the first node",
+            )
+        if not observed.own_task and nodes.node_rank not in (None, task.rank, task.node_rank):
+            notes.warn(
+                f"--node-rank is {nodes.node_rank} on {task.launcher}'s node {task.rank}, so another may have it too",
+                remedy="leave the option out",
+            )
 
 
 def shared_folder(pattern: str) -> PlacementError:

@@ -41,7 +41,7 @@ def master_of_nodes(observed: Observed, task: Task | None) -> Master:
     """Return what the launchers of several nodes agree on. `task` is ours if srun or mpirun started them."""
     env = observed.env
     address, port = given_master(observed.options.nodes)
-    mpi_size = task.size if task and task.has_mpi and not (address or _inherited_master(env, task)) else None
+    mpi_size = task.size if task and task.has_mpi and not (address or inherited_master(env, task)) else None
     address = address or _known_master(env, task)
     if not (address or mpi_size):
         raise no_master()
@@ -108,7 +108,7 @@ def _agreed_port(env: Mapping[str, str], task: Task | None) -> int:
     return inherited_port(env) or (derived_port(task.job_key) if task and task.job_key else DEFAULT_PORT)
 
 
-def _inherited_master(env: Mapping[str, str], task: Task | None) -> str | None:
+def inherited_master(env: Mapping[str, str], task: Task | None) -> str | None:
     """Leave out what would hang the job: the address of an earlier launch, and one that means "this host"."""
     address = env.get("MASTER_ADDR")
     if task and task.has_master:
@@ -120,4 +120,4 @@ def _known_master(env: Mapping[str, str], task: Task | None) -> str | None:
     host_list = task.host_list if task else ""
     if task and not host_list and (task.has_mpi or task.has_master):
         host_list = job_hosts(env, task.nnodes)
-    return _inherited_master(env, task) or next(hosts(host_list), None)
+    return inherited_master(env, task) or next(hosts(host_list), None)

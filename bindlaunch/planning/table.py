@@ -27,6 +27,7 @@ class FoundTable(NamedTuple):
     real_path: str
     own_rank: int | None = None  # a shell loop that calls `exec` for each device says in RANK_ID which is meant
     unwritten_text: str | None = None
+    is_borrowed: bool = False  # its one server has another machine's address, as in many published tables
 
 
 def find_table(path: str, options: LaunchOptions, env: Mapping[str, str], host: Host) -> FoundTable:
@@ -38,7 +39,9 @@ def find_table(path: str, options: LaunchOptions, env: Mapping[str, str], host: 
     )
     check_room(table, options, host)
     own_rank = Process(env).number("RANK_ID") if host.task is LONE_TASK else None
-    return FoundTable(table, _find_server(options, env, table, own_rank), os.path.realpath(table.path), own_rank, text)
+    server = _find_server(options, env, table, own_rank)
+    is_borrowed = len(table.servers) == 1 and server.address is not None and server.address not in host_addresses()
+    return FoundTable(table, server, os.path.realpath(table.path), own_rank, text, is_borrowed)
 
 
 def _own_table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> tuple[RankTable, str]:

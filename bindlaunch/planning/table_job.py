@@ -5,11 +5,11 @@ from __future__ import annotations
 from bindlaunch.ascend.hccl import npus, shared_port_range
 from bindlaunch.ascend.rules import chip_warnings
 from bindlaunch.ascend.table import RankTable, Server
-from bindlaunch.context.model import DEFAULT_PORT, Job, Master, TablePlace, Task
-from bindlaunch.errors import InputError, counted
+from bindlaunch.context.model import DEFAULT_PORT, LOOPBACK, Job, Master, TablePlace, Task
+from bindlaunch.errors import InputError, counted, excerpt
 from bindlaunch.notes import Notes
 from bindlaunch.options.launch import LaunchOptions
-from bindlaunch.planning.master import given_master, inherited_port
+from bindlaunch.planning.master import given_master, inherited_master, inherited_port
 from bindlaunch.planning.observe import Observed
 from bindlaunch.planning.table import FoundTable
 
@@ -24,13 +24,18 @@ def job_of_table(observed: Observed, found: FoundTable, notes: Notes) -> tuple[J
     if task and found.own_rank in ranks:
         task = task._replace(local_rank=ranks.index(found.own_rank), local_size=len(ranks))
     _check_shape(observed.options, table, server, task)
+    for name, count in (("RANK_SIZE", table.size), ("DEVICE_NUM", len(ranks))):
+        if (inherited := observed.env.get(name, "").strip()) not in ("", str(count)):
+            notes.warn(
+                f"{name} is {excerpt(inherited)}, but the ranks get {count}, from {table.path}", remedy="unset it"
+            )
     port_range = shared_port_range({each.id: each.lowest_device for each in table.servers})
     job = Job(
         ranks=ranks,
         world_size=table.size,
         nnodes=len(table.servers),
         node_rank=table.servers.index(server),
-        master=_master(observed, table, ranks[task.local_rank if task else 0] == 0, notes),
+        master=_master(observed, found, ranks[task.local_rank if task else 0] == 0, notes),
         table=TablePlace(found.real_path, tuple(entry.device_id for entry in server.entries), port_range),
     )
     return job, task and task._replace(rank=ranks[task.local_rank], local_size=len(ranks))
@@ -51,10 +56,11 @@ def _check_shape(options: LaunchOptions, table: RankTable, server: Server, task:
         )
 
 
-def _master(observed: Observed, table: RankTable, has_rank_0: bool, notes: Notes) -> Master:
-    first = table.servers[0]
+def _master(observed: Observed, found: FoundTable, has_rank_0: bool, notes: Notes) -> Master:
+    table, first, env = found.table, found.table.servers[0], observed.env
     address, given_port = given_master(observed.options.nodes)
-    address = address or first.address or observed.env.get("MASTER_ADDR")
+    address = address or inherited_master(env, observed.host.task) or (LOOPBACK if found.is_borrowed else first.address)
+    address = address or env.get("MASTER_ADDR")
     if not address:
         notes.warn(f"{table.path} has no address for server {first.id}, so MASTER_ADDR is not set; HCCL needs none")
     # Jobs that share a host have different devices.

@@ -79,7 +79,8 @@ def test_the_example_does_all_that_a_rank_table_loop_does(jobs, servers, present
         got = json.loads(read(f"LOG{rank}/got.json"))
         assert got["argv"] == ["--distribute=true", f"--device_id={device}", f"--device_num={size}", "--epochs=1"]
         expected = {"RANK_ID": rank, "RANK": rank, "RANK_SIZE": size, "DEVICE_ID": device, "ASCEND_DEVICE_ID": device}
-        expected.update(RANK_TABLE_FILE=os.path.abspath("real.json"), HCCL_CONNECT_TIMEOUT=300, MASTER_ADDR="10.0.0.1")
+        expected.update(RANK_TABLE_FILE=os.path.abspath("real.json"), HCCL_CONNECT_TIMEOUT=300)
+        expected.update(MASTER_ADDR="10.0.0.1" if len(servers) > 1 else "127.0.0.1")
         assert {name: got["env"][name] for name in expected} == {name: str(value) for name, value in expected.items()}
         assert got["code"] == os.path.abspath(f"LOG{rank}/src/model.py") and f"RANK_ID={rank}\n" in read(
             f"LOG{rank}/env.log"
@@ -110,6 +111,23 @@ def test_with_no_npu_in_sight_the_table_is_trusted_and_without_an_address_there_
     plan = planned("--vendor", "none", "--rank-table", saved(table(("a", (0,)), ("b", (6,)))), "--server-id", "b")
     assert values(plan, "RANK_ID", "DEVICE_ID", "MASTER_ADDR", "MASTER_PORT") == [["1", "6", None, None]]
     assert "MASTER_ADDR is not set" in plan["notes"][0] and "on trust" in plan["notes"][1]
+
+
+def test_a_tables_address_is_the_master_unless_it_is_borrowed_or_the_user_has_one():
+    def master(*servers, **env):
+        plan = planned("--vendor", "none", "--rank-table", saved(table(*servers)), "--node-rank", 0, env=env)
+        return plan["ranks"][0]["env"]["MASTER_ADDR"]
+
+    first, second = ("192.0.2.7", (0,)), ("192.0.2.8", (0,))
+    assert (master(first), master(first, second)) == ("127.0.0.1", "192.0.2.7")
+    assert master(first, second, MASTER_ADDR="fast0") == "fast0"
+    assert master(first, second, MASTER_ADDR="localhost") == "192.0.2.7"
+
+
+def test_inherited_counts_that_a_table_overrules_are_named():
+    options = ("--vendor", "none", "--rank-table", saved(table(("a", (0, 1)))))
+    notes = "\n".join(planned(*options, env={"RANK_SIZE": "8", "DEVICE_NUM": "2"})["notes"])
+    assert "RANK_SIZE is '8', but the ranks get 2" in notes and "DEVICE_NUM" not in notes
 
 
 def test_two_jobs_on_one_host_keep_off_each_others_ports():

@@ -112,6 +112,25 @@ def test_with_a_task_a_node_rank_0_is_always_on_the_master(step, env, options, m
     assert ([rank.rank for rank in plan.ranks], plan.ranks[0].env["MASTER_ADDR"]) == (ranks, master)
 
 
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ({"rdzv_endpoint": "localhost:29500"}, "sends each of srun's 2 nodes to itself"),
+        ({"node_rank": 0}, "--node-rank is 0 on srun's node 1"),
+        ({"node_rank": 1, "master_addr": "gpu07"}, None),
+    ],
+)
+def test_options_that_would_split_a_step_are_named(step, options, warning):
+    warnings = step(Machine(), 0, as_task=False, tasks=1, **options).plan.warnings
+    assert [warning in text for text in warnings] == ([True] if warning else [])
+
+
+def test_a_batch_script_of_two_nodes_that_forgets_srun_is_told(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
+    assert "without srun only this one" in launch_on(Machine().probe(), False, {}).plan.warnings[0]
+    assert not launch_on(Machine().probe(), False, {"standalone": True}).plan.warnings
+
+
 def test_an_unknown_master_is_an_error_and_never_localhost(step):
     with pytest.raises(InputError, match="--master-addr"):
         step(Machine(), 0, {"SLURM_STEP_NODELIST": "", "MASTER_ADDR": "127.0.0.1"}, as_task=False, tasks=1)
