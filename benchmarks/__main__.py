@@ -18,6 +18,7 @@ import psutil
 
 import bindlaunch
 from benchmarks.measuring import BINDLAUNCH, Command, launchers, medians, seconds_to_call, show, start, wait_for_files
+from benchmarks.why import asking, naming
 from tests.support.machines import dgx_a100
 from tests.support.tables import table
 
@@ -153,14 +154,16 @@ def sweeping() -> None:
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (starting, scaling, planning, relaying, failing, idling, checking, rank_tables, sweeping)
+    for each in (starting, scaling, planning, relaying, failing, idling, checking, asking, rank_tables, sweeping)
 }
+ON_REQUEST = {"naming": naming}
 
 
 def main() -> None:
     names = sys.argv[1:] or list(BENCHMARKS)
-    if not set(names) <= BENCHMARKS.keys():
-        sys.exit(f"choose from {', '.join(BENCHMARKS)}")
+    known = {**BENCHMARKS, **ON_REQUEST}
+    if not set(names) <= known.keys():
+        sys.exit(f"choose from {', '.join(known)}")
     # The peers listen on every address, so where we may, we move into a network that has only loopback.
     is_connected = any(each.isup for name, each in psutil.net_if_stats().items() if name != "lo")
     if is_connected and not subprocess.run(["sh", "-c", "unshare --net ip link"], capture_output=True).returncode:
@@ -173,7 +176,7 @@ def main() -> None:
         os.chdir(folder)
         os.environ["TMPDIR"] = folder
         for name in names:
-            BENCHMARKS[name]()
+            known[name]()
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ COMMANDS = {
     "plan": ("plan", "show what `run` would do"),
     "topo": ("machine", "show the machine"),
     "capture": ("machine", "save the machine for --topology and for bug reports"),
+    "why": ("why", "show what a job is doing, or why it ended"),
     "check": ("check", "audit running ranks"),
     "survey": ("survey", "compare the nodes of a job"),
     "tune": ("tune", "time a command under the placements that differ here"),

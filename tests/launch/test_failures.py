@@ -114,7 +114,8 @@ def test_a_hang_prints_every_ranks_stack_with_no_change_to_the_script(jobs, spy,
     broken = {} if spy else {"PATH": f"{write('bin/py-spy', '#!/bin/false', 0o755).parent}:{os.environ['PATH']}"}
     command = ("sh", "-c", '"$0" train.py; true', sys.executable)
     assert jobs.run(*TWO, "--hang-timeout", 2, "--local-ranks-filter", 0, *command, env=broken) == 124
-    assert read("err").count("stuck_in_all_reduce") == read("err").count(marker) == 2
+    assert read("err").count("stuck_in_all_reduce") == read("err").count(marker) == (1 if spy else 2)
+    assert "ranks 0-1 on " in read("err")
     assert not list(Path().glob("core*"))
 
 

@@ -1,10 +1,12 @@
-"""A gloo job in which one rank breaks after a few steps: `broken_job.py KIND [CULPRIT]`. The culprit is rank 1."""
+"""A gloo job in which one rank, by default 1, breaks after a few steps: `broken_job.py KIND [CULPRIT [TIMEOUT]]`."""
 
 import ctypes
 import os
 import resource
+import signal
 import sys
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -46,9 +48,46 @@ def early_exit():
 
 
 def warning_loop():
+    announce()
     while True:
         print("warning: the data server is busy, trying again", file=sys.stderr, flush=True)
         time.sleep(0.1)
+
+
+def read_from_a_dead_server():
+    announce()
+    time.sleep(1000)
+
+
+class Samples(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield read_from_a_dead_server()
+
+
+def stuck_loader():
+    next(iter(torch.utils.data.DataLoader(Samples(), num_workers=1)))
+
+
+def mismatch():
+    announce()
+    dist.barrier()
+
+
+def stopped():
+    announce()
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def straggler():
+    announce()
+    end = time.monotonic() + 0.3
+    while time.monotonic() < end:
+        sum(range(1000))
+
+
+def announce():
+    """A job that hangs does not end, so this file says when it is worth asking."""
+    open("broken", "a").close()
 
 
 KINDS = {
@@ -58,11 +97,15 @@ KINDS = {
     "segfault": segfault,
     "early-exit": early_exit,
     "warning-loop": warning_loop,
+    "stuck-loader": stuck_loader,
+    "mismatch": mismatch,
+    "stopped": stopped,
+    "straggler": straggler,
 }
 
 
-def train(kind, culprit="1"):
-    dist.init_process_group("gloo")
+def train(kind, culprit="1", timeout_s="1800"):
+    dist.init_process_group("gloo", timeout=timedelta(seconds=int(timeout_s)))
     for step in range(1_000_000):
         if step >= HEALTHY_STEPS and int(culprit) == RANK:
             KINDS[kind]()

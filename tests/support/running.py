@@ -19,6 +19,11 @@ EXAMPLES = ROOT / "examples"
 RANK = ROOT / "tests/support/rank.py"
 TRAIN = EXAMPLES / "train_ddp.py"
 BINDLAUNCH = [sys.executable, "-m", "bindlaunch"]
+# Not root, and no tracer. It may open every file, since Python and the project may lie in root's own folders.
+OTHER_USER = (
+    "setpriv --reuid 54321 --regid 54321 --clear-groups --securebits +no_setuid_fixup"
+    " --inh-caps +dac_override --ambient-caps +dac_override"
+)
 PATIENCE_S = 60
 TAG = "BINDLAUNCH_TEST_TAG"
 

@@ -1,23 +1,31 @@
-"""The folder of a run that keeps logs, and its run.json: plan, times, statuses and peak memory."""
+"""The folder of a run that keeps logs, and its run.json: plan, times, statuses, and what `why` weighs."""
 
 from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from bindlaunch import userfile
+from bindlaunch import processes, userfile
 from bindlaunch.errors import InputError
 from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process.status import signal_name
 from bindlaunch.launch.process.worker import Worker
+from bindlaunch.launch.verdict import Ending
 from bindlaunch.notes import Message
 from bindlaunch.policies.document import plan_document
-from bindlaunch.policies.plan import Plan
+from bindlaunch.policies.plan import Plan, RankPlan
 
 FORMAT = 1
+DUMP_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
+
+
+def dump_prefixes(ranks: Iterable[RankPlan]) -> list[str]:
+    """Return the paths to which PyTorch's flight recorder appends a rank, if the ranks' variables name any."""
+    named = ((rank, rank.env.get(name, os.environ.get(name))) for rank in ranks for name in DUMP_VARIABLES)
+    return sorted({os.path.join(rank.folder or "", prefix) for rank, prefix in named if prefix})
 
 
 class Record:
@@ -40,6 +48,8 @@ class Record:
             "started": time.time(),
             "ended": None,
             "status": None,
+            "supervisor": None,
+            "flight_recorder": dump_prefixes(plan.ranks),
             "attempts": self._attempts,
             "plan": plan_document(plan),
         }
@@ -47,18 +57,31 @@ class Record:
 
     def begin_attempt(self, workers: list[Worker], output: Output) -> None:
         self._workers = workers
-        self._attempts.append({"attempt": len(self._attempts), "status": None, "failed_rank": None})
-        self._update(output)
+        if own := processes.describe(os.getpid()):
+            self._document["supervisor"] = {"pid": own.pid, "start_ticks": own.start_ticks}
+        self._attempts.append(
+            {"attempt": len(self._attempts), "state": "running", "status": None, "failed_rank": None, "stacks": None}
+        )
+        self._update(output, {})
 
-    def end_attempt(self, status: int, failed: Worker | None, output: Output) -> None:
-        self._attempts[-1].update(status=status, failed_rank=failed and (failed.rank.helper or failed.rank.rank))
-        self._update(output)
+    def end_attempt(
+        self,
+        status: int,
+        failed: Worker | None,
+        output: Output,
+        endings: Mapping[Worker, Ending],
+        state: str,
+        stacks: object,
+    ) -> None:
+        failed_rank = failed and (failed.rank.helper or failed.rank.rank)
+        self._attempts[-1].update(state=state, status=status, failed_rank=failed_rank, stacks=stacks)
+        self._update(output, endings if status else {})
 
     def finish(self, status: int, say: Callable[[Message], None]) -> None:
         self._document.update(ended=time.time(), status=status)
         self._try_to_write(say)
 
-    def _update(self, output: Output) -> None:
+    def _update(self, output: Output, endings: Mapping[Worker, Ending]) -> None:
         self._attempts[-1]["ranks"] = [
             {
                 "rank": worker.rank.helper or worker.rank.rank,
@@ -70,6 +93,7 @@ class Record:
                 "stopped": worker.was_stopped,
                 "peak_memory_bytes": worker.peak_memory_bytes,
                 "logs": [self._relative(path) for path in output.log_paths(worker.rank)],
+                **(endings[worker]._asdict() if worker in endings else {}),
             }
             for worker in self._workers
         ]

@@ -24,7 +24,7 @@ def ending_of(worker: Worker, output: Output, out_of_memory: bool) -> Ending:
         signal=signal_name(-returncode) if returncode < 0 else None,
         ended=worker.ended,
         stopped=worker.was_stopped,
-        exception=_recorded_exception(worker.error_file),
+        exception=recorded_exception(worker.error_file),
         last_lines=last_lines(output.last_words(worker.rank)) if output.is_relayed else None,
         oom=out_of_memory,
     )
@@ -77,7 +77,7 @@ def _doubts(endings: list[Ending]) -> list[str]:
     ]
 
 
-def _recorded_exception(path: str) -> str | None:
+def recorded_exception(path: str) -> str | None:
     if not os.path.isfile(path):
         return None
     import json

@@ -1,95 +1,116 @@
-"""Show where the ranks' Python code stands, with no change to it."""
+"""Look at the ranks, for `bindlaunch why` and for the report of a hang.
+
+A fork of the supervisor does the looking, so the loop never blocks and imports nothing for it. Until somebody asks, all
+that this costs is a listening socket. That is abstract, so it leaves no file behind.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
-import resource
 import signal
 import sys
-import time
 from collections.abc import Callable
 
 from bindlaunch import processes
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.writer import Output
-from bindlaunch.launch.process.programs import find_program
-from bindlaunch.launch.process.signalling import signal_each
+from bindlaunch.launch.process import kernel
+from bindlaunch.launch.process.signalling import signal_groups
 from bindlaunch.launch.process.worker import Worker
-from bindlaunch.processes import Process
+from bindlaunch.launch.verdict import Cause, Ending, judge
+from bindlaunch.options.supervision import TIMED_OUT
 
-SPY_TIMEOUT_S = 5.0
-ALL_SPIES_S = 30.0
-ABORT_WAIT_S = 3.0
-MOST_STACKS_A_RANK = 4
-
-
-def dump_stacks(workers: list[Worker], output: Output, loop: Loop, interrupted: Callable[[], bool]) -> None:
-    """Ask py-spy. Failing that, abort the rank, so that the faulthandler that it was started with prints its stack."""
-    spy = find_program("py-spy") or find_program(os.path.join(os.path.dirname(sys.executable), "py-spy"))
-    spies_end = time.monotonic() + ALL_SPIES_S
-    for worker in workers:
-        loop.step(deadline=0)
-        if interrupted():
-            return
-        pythons = _pythons_of(worker)
-        if not pythons:
-            output.say(f"{worker.rank.name} (pid {worker.pid}) runs no Python whose stack could be shown")
-        for python in reversed(pythons):  # innermost first, since aborting a wrapper may end what it started
-            name = f"{worker.rank.name} (pid {python.pid})"
-            if spy and time.monotonic() < spies_end and (stack := _spied(spy, python.pid)):
-                output.say(f"stack of {name}:\n{stack}")
-            elif _has_faulthandler(python):
-                output.say(f"stack of {name}, which aborts to print it:")
-                output.show_errors(worker.rank)
-                _abort(python, loop, interrupted)
-            elif processes.describe(python.pid):
-                output.say(f"{name} ignores PYTHONFAULTHANDLER; install py-spy to see its stack")
+AF_UNIX, SOCK_STREAM, SOL_SOCKET, BACKLOG = 1, 1, 1, 16
+SO_PEERCRED = 21 if os.uname().machine.startswith("ppc") else 17
+_libc = ctypes.CDLL(None)  # importing socket would add a twentieth to every launch
 
 
-def _pythons_of(worker: Worker) -> list[Process]:
-    """Return the Python programs at and below the rank, without their data loaders, which are forks or spawns."""
-    pythons: dict[str, Process] = {}
-    for process in filter(None, [processes.describe(worker.pid), *processes.descendants(worker.pid)]):
-        command = processes.read(process.pid, "cmdline")
-        if "from multiprocessing" not in command and "python" in processes.read(process.pid, "maps"):
-            pythons.setdefault(command, process)
-    return list(pythons.values())[:MOST_STACKS_A_RANK]
+def address(uid: int, supervisor: int) -> str:
+    """The time of its start tells a supervisor from one with the same pid in another container."""
+    process = processes.describe(supervisor)
+    return f"bindlaunch/{uid}/{supervisor}/{process.start_ticks if process else 0}"
 
 
-def _has_faulthandler(process: Process) -> bool:
-    caught = processes.read(process.pid, "status").partition("SigCgt:")[2].split()
-    return bool(caught and int(caught[0], 16) >> (signal.SIGABRT - 1) & 1)
+class Lookout:
+    def __init__(self, loop: Loop, output: Output, endings: Callable[[], dict[Worker, Ending]]) -> None:
+        self._loop, self._output, self._endings = loop, output, endings
+        self._earlier: list[
+            tuple[str, int, Cause | None]
+        ] = []  # the state, status and cause of each attempt that has ended
+        self._stacks: list[object] | None = None  # as JSON, if this attempt's have been shown
+        self._suspect: Cause | None = None
+        self._forks: list[processes.Process] = []
+        name = AF_UNIX.to_bytes(2, sys.byteorder) + b"\0" + address(os.geteuid(), os.getpid()).encode()
+        self._socket: int = _libc.socket(AF_UNIX, SOCK_STREAM | os.O_NONBLOCK | os.O_CLOEXEC, 0)
+        # Where a sandbox forbids this the job runs all the same, and `why` says that it gets no answer.
+        if _libc.bind(self._socket, name, len(name)) == 0 == _libc.listen(self._socket, BACKLOG):
+            loop.watch(self._socket, self._accept)
 
+    def show_stacks(self, interrupted: Callable[[], bool]) -> None:
+        from bindlaunch.launch.supervise.looking import show_stacks
 
-def _spied(spy: str, pid: int) -> str | None:
-    import subprocess
-
-    try:
-        done = subprocess.run(
-            [spy, "dump", "--nonblocking", "--pid", str(pid)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=SPY_TIMEOUT_S,
+        self._stacks, self._suspect = show_stacks(
+            self._loop, self._output, list(self._endings()), self._fork, interrupted
         )
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    lines = done.stdout.decode(errors="replace").splitlines()
-    start = next((number for number, line in enumerate(lines) if line.startswith("Thread")), None)
-    return None if done.returncode or start is None else "\n".join(f"  {line}" for line in lines[start:])
+        self.call_off()
 
+    def end_attempt(self, status: int, has_failed: bool) -> tuple[str, list[object] | None]:
+        """Return the attempt's state, and its stacks if they were shown."""
+        state = "succeeded" if not status else "stopped" if status == TIMED_OUT or status > 128 else "failed"
+        if has_failed or (status == TIMED_OUT and self._stacks is not None):
+            state = "failed" if has_failed else "hung"
+        self._earlier.append((state, status, judge(self._endings().values()) if has_failed else self._suspect))
+        stacks, self._stacks, self._suspect = self._stacks, None, None
+        return state, stacks
 
-def _abort(python: Process, loop: Loop, interrupted: Callable[[], bool]) -> None:
-    with contextlib.suppress(OSError):  # a core file of a training process can fill a disk
-        resource.prlimit(python.pid, resource.RLIMIT_CORE, (0, 0))
-    signal_each([python], signal.SIGABRT)
-    signal_each([python], signal.SIGCONT)
-    deadline = time.monotonic() + ABORT_WAIT_S
-    while (
-        (now := processes.describe(python.pid))
-        and now.state != "Z"
-        and time.monotonic() < deadline
-        and not interrupted()
-    ):
-        loop.step(time.monotonic() + 0.02)
-    loop.step(deadline=0)
+    def call_off(self) -> None:
+        """End the forks and their py-spies, which would count as processes that the ranks left behind."""
+        signal_groups(self._living_forks(), signal.SIGKILL)
+
+    def _living_forks(self) -> list[int]:
+        self._forks = [
+            fork
+            for fork in self._forks
+            if (now := processes.describe(fork.pid)) and now.start_ticks == fork.start_ticks
+        ]
+        return [fork.pid for fork in self._forks]
+
+    def _accept(self) -> None:
+        asker: int = _libc.accept4(self._socket, None, None, os.O_CLOEXEC)
+        if asker < 0:  # out of descriptors: the socket stays readable, and the loop must not spin on it
+            self._loop.forget(self._socket)
+            self._loop.call_soon(lambda: self._loop.watch(self._socket, self._accept), 1.0)
+            return
+
+        def answer(memories: dict[int, int]) -> None:
+            from bindlaunch.launch.supervise.looking import answer
+
+            answer(asker, self._output, self._endings(), self._earlier, memories)
+
+        peer = (ctypes.c_uint * 3)()  # pid, uid, gid
+        is_known = _libc.getsockopt(asker, SOL_SOCKET, SO_PEERCRED, peer, ctypes.byref(ctypes.c_uint(12))) == 0
+        if is_known and peer[1] == os.geteuid():
+            self._fork(answer)
+        os.close(asker)
+
+    def _fork(self, work: Callable[[dict[int, int]], None]) -> None:
+        """Lend the fork the memory of our descendants, which under Yama only we may open."""
+        memories = {}
+        for process in processes.descendants(os.getpid(), self._living_forks()):
+            with contextlib.suppress(OSError):
+                memories[process.pid] = os.open(f"/proc/{process.pid}/mem", os.O_RDONLY)
+        with contextlib.suppress(OSError):  # the other end sees its stream close
+            if (pid := os.fork()) == 0:
+                try:
+                    os.setpgid(0, 0)
+                    kernel.die_with_parent()
+                    kernel.unblock_signals()
+                    work(memories)
+                finally:
+                    os._exit(0)
+            self._forks += filter(None, [processes.describe(pid)])
+            os.setpgid(pid, pid)
+        for descriptor in memories.values():
+            os.close(descriptor)

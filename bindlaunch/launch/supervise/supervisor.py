@@ -30,7 +30,7 @@ from bindlaunch.launch.supervise.error_files import ErrorFiles
 from bindlaunch.launch.supervise.failure import ending_of, failure_report
 from bindlaunch.launch.supervise.oom import OomWatch
 from bindlaunch.launch.supervise.signals import Listener, heeded
-from bindlaunch.launch.supervise.stacks import dump_stacks
+from bindlaunch.launch.supervise.stacks import Lookout
 from bindlaunch.launch.supervise.state import RELAYED, STOPPING, JobState
 from bindlaunch.launch.verdict import Ending, lacks_culprit
 from bindlaunch.options.supervision import Supervision
@@ -59,6 +59,7 @@ class Supervisor:
             self._loop, launcher, stopping | heeded(*RELAYED), self._hear, self._tree.reap, self._on_resize
         )
         self._output = Output(self._loop, plan, supervision, record.folder if record else None)
+        self._lookout = Lookout(self._loop, self._output, self._endings)
         self._inherited = inherited_environment()
         self._limits = [*filter(None, [self._output.restore_limits]), *lowering_calls(supervision.ulimit)]
         self._oom, self._error_files = oom, ErrorFiles()
@@ -96,6 +97,8 @@ class Supervisor:
             self._do(action)
 
     def _on_exit(self, worker: Worker) -> None:
+        if not self._tree.running:
+            self._lookout.call_off()
         if worker.status and not self._state.attempt.failure:
             self._listener.settle()  # a signal that killed it may be on its way to us too
         self._hear(events.Exited(worker.rank.name, worker.status or 0))
@@ -118,7 +121,7 @@ class Supervisor:
             tree.signal_all(signal.SIGSTOP if action.is_suspended else signal.SIGCONT)
             output.suspended(action.is_suspended)
         elif isinstance(action, actions.ShowStacks):
-            dump_stacks(list(tree.running.values()), output, self._loop, self._state.told_to_stop)
+            self._lookout.show_stacks(self._state.told_to_stop)
         elif isinstance(action, actions.Weigh):
             self._loop.step(deadline=0)  # a rank's last words may still be in its pipe
             self._hear(events.Weighed(lacks_culprit(self._endings().values())))
@@ -185,5 +188,6 @@ class Supervisor:
         failed = next((worker for worker in self._workers if worker.rank.name == action.failed), None)
         if failed:
             self._output.say(failure_report(failed, self._endings(), self._output))
+        state, stacks = self._lookout.end_attempt(action.status, failed is not None)
         if self._record:
-            self._record.end_attempt(action.status, failed, self._output)
+            self._record.end_attempt(action.status, failed, self._output, self._endings(), state, stacks)

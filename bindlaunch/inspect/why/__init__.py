@@ -1,0 +1,1 @@
+"""`bindlaunch why`: what a job is doing, or why it ended."""

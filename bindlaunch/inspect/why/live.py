@@ -1,0 +1,147 @@
+"""Find the jobs that run on this node, and ask them."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pwd
+import re
+import socket
+import struct
+import time
+from collections.abc import Iterator, Sequence
+
+from bindlaunch import processes
+from bindlaunch.errors import InputError
+from bindlaunch.inspect.why.account import Account, Attempt, weigh
+from bindlaunch.inspect.why.flight import dumps_between, recorded_cause
+from bindlaunch.launch.stacks.model import ANSWER_S, FORMAT, RankView, from_json
+from bindlaunch.launch.supervise.stacks import address
+from bindlaunch.launch.verdict import Cause, Ending
+
+UNRELAYED = "with --label or --log-dir the ranks' last lines, and the time since then, would be known"
+
+
+class NoSuchJob(InputError):
+    pass
+
+
+def all_jobs(span_s: float) -> list[Account]:
+    """Return the user's jobs, the newest first."""
+    mine = [pid for pid, owner in supervisors().items() if owner == os.geteuid()]
+    if found := _ask_all(mine, span_s) or look_from_outside([], span_s):
+        return found
+    raise NoSuchJob(
+        f"no job of yours runs on {os.uname().nodename}",
+        remedy="run this on the job's node, or name the --log-dir of a job that has ended",
+    )
+
+
+def jobs_of(pid: int, span_s: float) -> list[Account]:
+    """Return the jobs that this process has started, or else the one that it is part of."""
+    if not (uids := processes.read(pid, "status").partition("Uid:")[2].split()):
+        raise NoSuchJob(
+            f"there is no process or folder {pid} on {os.uname().nodename}",
+            remedy="if the job has ended, name its --log-dir",
+        )
+    require_owner(int(uids[1]), f"process {pid}")
+    mine = [each for each, owner in supervisors().items() if owner == os.geteuid()]
+    below = [each for each in mine if pid in _lineage(each)]
+    above = [each for each in _lineage(pid) if each in mine]
+    if found := _ask_all(below or above[:1], span_s) or look_from_outside([pid], span_s):
+        return found
+    if below or above:
+        raise NoSuchJob(f"the job of process {pid} has just ended", remedy="name its --log-dir")
+    raise NoSuchJob(f"process {pid} is no launcher, and has no rank", remedy="leave it out to find your jobs")
+
+
+def require_owner(uid: int, what: str) -> None:
+    if uid != os.geteuid():
+        name = str(uid)
+        with contextlib.suppress(KeyError):
+            name = pwd.getpwuid(uid).pw_name
+        raise InputError(f"{what} belongs to user {name}, and only a job's owner can ask", remedy="ask as that user")
+
+
+def supervisors() -> dict[int, int]:
+    """Return the owner of each that listens here, by its pid, the newest first."""
+    listed = re.findall(r" @(bindlaunch/([0-9]+)/([0-9]+)/([0-9]+))$", processes.read(os.getpid(), "net/unix"), re.M)
+    listed.sort(key=lambda each: -int(each[3]))
+    return {int(pid): int(uid) for name, uid, pid, _ in listed if name == address(int(uid), int(pid))}
+
+
+def ask(supervisor: int, span_s: float) -> Account | None:
+    """Return nothing if the job has ended meanwhile."""
+    for _ in range(2):  # the end of an attempt cuts an answer short
+        if (process := processes.describe(supervisor)) and (answer := _question(process, span_s)):
+            break
+    else:
+        if supervisor not in supervisors():
+            return None
+        raise InputError(f"the supervisor {supervisor} gave no answer", remedy="is the node short of memory or pids?")
+    document = json.loads(answer)
+    if document["format"] != FORMAT:
+        raise InputError(f"the job of pid {process.parent} is of a later release", remedy="ask with its own bindlaunch")
+    views = [from_json(each) for each in document["stacks"]]
+    endings = [Ending(**{name: each[name] for name in Ending._fields}) for each in document["endings"]]
+    notes = [UNRELAYED] if all(view.silent_s is None for view in views) else []
+    prefixes = [os.path.join(f"/proc/{supervisor}/cwd", prefix) for prefix in document["flight_recorder"]]
+    recorded = recorded_cause(dumps_between(prefixes, os.geteuid(), document["started"], time.time()), endings, notes)
+    attempts = [
+        Attempt(each["state"], each["status"], each["cause"] and Cause(**each["cause"])) for each in document["earlier"]
+    ]
+    if any(ending.status is None for ending in endings) or not attempts:
+        attempts.append(Attempt("running", None, weigh(endings, views, recorded)))
+    host = os.uname().nodename
+    return Account(f"pid {process.parent}", host, document["command"], "running", None, attempts, endings, views, notes)
+
+
+def look_from_outside(pids: Sequence[int], span_s: float) -> list[Account]:
+    """Ranks of torchrun, srun or mpirun have no supervisor of ours to ask."""
+    from bindlaunch.inspect.check.discovery import find_ranks  # with psutil, it would double the start
+    from bindlaunch.launch.stacks.taking import take
+
+    jobs: dict[tuple[str | None, ...], list[RankView]] = {}
+    host, accounts = os.uname().nodename, []
+    for rank in find_ranks(pids):
+        if rank.rank is not None:
+            job = tuple(map(rank.env.get, ("MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")))
+            jobs.setdefault(job, []).append(RankView(rank.rank, host, rank.pid))
+    for ranks in jobs.values():
+        command = processes.read(ranks[0].pid, "cmdline").split("\0")[:-1]
+        views, endings = take(ranks, span_s, {}), [Ending(rank.rank, host) for rank in ranks]
+        attempts = [Attempt("running", None, weigh(endings, views, None))]
+        notes = [
+            "no supervisor of bindlaunch answers for these ranks, so their output and earlier attempts are unknown"
+        ]
+        accounts.append(Account(f"pid {ranks[0].pid}", host, command, "running", None, attempts, endings, views, notes))
+    return accounts
+
+
+def _ask_all(pids: Sequence[int], span_s: float) -> list[Account]:
+    return [account for pid in pids if (account := ask(pid, span_s))]
+
+
+def _lineage(pid: int) -> Iterator[int]:
+    while process := processes.describe(pid):
+        yield pid
+        pid = process.parent
+
+
+def _question(supervisor: processes.Process, span_s: float) -> bytes | None:
+    pid = supervisor.pid
+    if supervisor.state in "Tt":
+        raise InputError("the job's supervisor is stopped", remedy=f"`kill -CONT {pid}` lets it answer")
+    with socket.socket(socket.AF_UNIX) as line:
+        line.settimeout(span_s + ANSWER_S)
+        try:
+            line.connect("\0" + address(os.geteuid(), pid))
+            # Anybody can listen under any abstract name.
+            peer = struct.unpack("III", line.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            require_owner(peer[1], f"the socket of process {pid}")
+            line.sendall(b"%f\n" % span_s)
+            answer = b"".join(iter(lambda: line.recv(1 << 16), b""))
+        except OSError:
+            return None
+    return answer if answer.endswith(b"\n") else None

@@ -1,0 +1,128 @@
+"""Read a run's record. Release 0.1.0 kept less in it, and the rest is taken from the logs beside it."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import json
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from bindlaunch import processes, userfile
+from bindlaunch.errors import InputError
+from bindlaunch.inspect.why import live
+from bindlaunch.inspect.why.account import Account, Attempt, weigh
+from bindlaunch.inspect.why.flight import dumps_between, recorded_cause
+from bindlaunch.launch.output.record import FORMAT
+from bindlaunch.launch.stacks.folding import fold
+from bindlaunch.launch.stacks.model import from_json
+from bindlaunch.launch.supervise.failure import recorded_exception
+from bindlaunch.launch.verdict import Ending, last_lines
+from bindlaunch.options.supervision import TIMED_OUT
+
+RECORD, LIMIT_MIB, TAIL_BYTES = "run.json", 256, 1 << 14
+Document = Mapping[str, Any]
+
+
+def newest_record(job: str) -> str:
+    """Take a record, a run's folder, or the --log-dir, in which the runs' names start with their time."""
+    if os.path.isfile(job):
+        return job
+    with userfile.os_errors(f"cannot read {job}"):
+        names = os.listdir(job)
+    if RECORD in names:
+        return os.path.join(job, RECORD)
+    for name in sorted(names, key=lambda name: (name[:8].isdigit(), name[:15], len(name), name), reverse=True):
+        with (
+            userfile.os_errors(f"cannot read {os.path.join(job, name)}"),
+            contextlib.suppress(FileNotFoundError, NotADirectoryError),
+        ):
+            os.stat(path := os.path.join(job, name, RECORD))
+            return path
+    raise InputError(f"{job} holds no {RECORD}, nor does a folder in it", remedy="name the --log-dir of a job")
+
+
+def read_run(path: str, span_s: float) -> Account:
+    """Return the run's account: from its supervisor, if that still runs here."""
+    data = userfile.read_bytes(path, "run record", LIMIT_MIB)
+    try:
+        document = json.loads(data)
+        if document["format"] > FORMAT:
+            raise InputError(f"{path} is of a later release", remedy="upgrade bindlaunch")
+        if document["status"] is None and document["host"] == os.uname().nodename:
+            if account := _still_running(document, path, span_s):
+                return account._replace(job=os.path.dirname(path) or ".")
+            document = json.loads(userfile.read_bytes(path, "run record", LIMIT_MIB))  # it may have just ended
+        account = _account(document, path)
+        fold(account.views, account.cause)  # what cannot be shown is refused here
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is half written, or no run record", remedy="the ranks' logs are in the folders beside it"
+        ) from error
+    return account
+
+
+def _still_running(document: Document, path: str, span_s: float) -> Account | None:
+    if not (supervisor := document.get("supervisor")):
+        ranks = [rank["pid"] for attempt in document["attempts"][-1:] for rank in attempt["ranks"]]
+        port = document["plan"]["ranks"][0]["env"].get("MASTER_PORT")
+        alive = [pid for pid in ranks if processes.environment(pid).get("MASTER_PORT", "") == port]
+        return next(iter(live.look_from_outside(alive, span_s)), None) if alive else None
+    process = processes.describe(supervisor["pid"])
+    if not process or process.start_ticks != supervisor["start_ticks"] or process.state == "Z":
+        return None
+    live.require_owner(os.stat(f"/proc/{process.pid}").st_uid, f"the job of {path}")
+    return live.ask(process.pid, span_s) or next(iter(live.look_from_outside([process.pid], span_s)), None)
+
+
+def _account(document: Document, path: str) -> Account:
+    folder, host, status = os.path.dirname(path) or ".", str(document["host"]), document["status"]
+    notes: list[str] = []
+    attempts, endings, views = [], [], []
+    prefixes = [os.path.join(document["folder"], prefix) for prefix in document.get("flight_recorder", ())]
+    for attempt in document["attempts"]:
+        ranks, recorded = attempt["ranks"], None
+        endings = [_ending(rank, host, folder) for rank in ranks]
+        views = [from_json(view) for view in attempt.get("stacks") or ()]
+        if ranks and attempt["status"] != 0:
+            began, ended = min(rank["started"] for rank in ranks), max(rank["ended"] or time.time() for rank in ranks)
+            dumps = [*dumps_between(prefixes, os.stat(path).st_uid, began, ended)]
+            if attempt is document["attempts"][-1]:
+                dumps += filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), "*trace*[0-9]")))
+            recorded = recorded_cause(dumps, endings, notes)
+        attempts.append(Attempt(_state(attempt), attempt["status"], weigh(endings, views, recorded)))
+        if "stacks" not in attempt and attempts[-1].state == "hung":
+            notes.append("this record does not say whether --hang-timeout or --timeout ran out, and has no stacks")
+    state = attempts[-1].state if attempts and attempts[-1].status == status else "stopped"
+    if status is None and host != os.uname().nodename:
+        state = "running"
+        notes.append(f"the record has no end; if the job still runs, `bindlaunch why` on {host} shows its ranks")
+    elif status is None:
+        notes.append("the record has no end, and the job is gone: bindlaunch was killed, or the node went down")
+    if attempts and attempts[-1].status is None:
+        attempts[-1] = attempts[-1]._replace(state=state)
+    command = [str(word) for word in document["plan"]["ranks"][0]["argv"]]
+    return Account(folder, host, command, state, status, attempts, endings, views, list(dict.fromkeys(notes)))
+
+
+def _state(attempt: Document) -> str:
+    if "state" in attempt:
+        return str(attempt["state"]) if attempt["state"] != "running" else "stopped"
+    status = attempt["status"]
+    if status is not None and attempt["failed_rank"] is None and status <= 128:
+        return {0: "succeeded", TIMED_OUT: "hung"}.get(status, "failed")
+    return "stopped" if attempt["failed_rank"] is None else "failed"
+
+
+def _ending(rank: Document, host: str, folder: str) -> Ending:
+    ending = Ending(**{"host": host, **{name: rank[name] for name in Ending._fields if name in rank}})
+    logs = [os.path.join(folder, log) for log in rank["logs"] if not log.endswith("stdout.log")]
+    if "last_lines" in rank or not logs:
+        return ending
+    if os.path.isfile(logs[-1]):
+        with contextlib.suppress(OSError), open(logs[-1], "rb") as log:
+            log.seek(max(0, os.fstat(log.fileno()).st_size - TAIL_BYTES))
+            ending = ending._replace(last_lines=last_lines(log.read(TAIL_BYTES)))
+    return ending._replace(exception=recorded_exception(os.path.join(os.path.dirname(logs[-1]), "error.json")))
