@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -38,7 +39,7 @@ def test_after_a_stopping_signal(jobs, number):
     launcher = started(jobs)
     launcher.send_signal(number)
     assert launcher.wait(PATIENCE_S) == 128 + number
-    assert not jobs.alive() and "rank" not in read("err")
+    assert not jobs.alive() and not re.search("bindlaunch: .*rank", read("err"))
 
 
 @pytest.mark.parametrize("kill", [os.kill, os.killpg])

@@ -129,9 +129,24 @@ def test_the_grace_stands_still_from_ctrl_z_to_fg():
 
 def test_usr1_is_passed_on_unless_the_ranks_have_it_and_stops_the_job_only_on_request():
     history = (1, Signalled(SIGUSR1)), (2, Signalled(SIGUSR1, ranks_have_it=True)), (3, *all_exit(0))
-    for stopping, status in ((STOPPING, 0), ([SIGUSR1], 138)):
-        job = Replay(*history, stopping=stopping)
-        assert (job.status, job.of(actions.SignalRanks), job.of(actions.AskToEnd)) == (status, [(1, SIGUSR1)], [])
+    job = Replay(*history)
+    assert (job.status, job.of(actions.SignalRanks), job.of(actions.AskToEnd)) == (0, [(1, SIGUSR1)], [])
+    job = Replay(*history, stopping=[SIGUSR1])
+    assert (job.status, job.of(actions.SignalRanks), job.of(actions.AskToEnd)) == (138, [], [(1, SIGUSR1)])
+
+
+def test_the_time_limit_stands_still_from_ctrl_z_to_fg():
+    job = Replay((4, Signalled(SIGTSTP)), (104, Signalled(SIGCONT)), timeout=10)
+    assert (job.status, job.of(actions.AskToEnd)) == (124, [(110, SIGTERM)])
+
+
+@pytest.mark.parametrize(
+    ("then", "status", "asked"),
+    [((99, AllGone()), 0, [(11, SIGTERM)]), ((7, Exited("scheduler", 3), AllGone()), 3, [])],
+)
+def test_a_helper_that_outlasts_the_ranks_can_fail_the_job_but_not_hold_it(then, status, asked):
+    job = Replay((5, Exited(A, 0), Exited(B, 0)), then, at_start=[Started("scheduler", is_helper=True)])
+    assert (job.status, job.of(actions.AskToEnd)) == (status, asked)
 
 
 def test_restarts_back_off_up_to_half_a_minute_and_run_out():

@@ -21,6 +21,7 @@ class ProcessTree:
         self._loop, self._on_exit, self._on_all_gone = loop, on_exit, on_all_gone
         self.running: dict[int, Worker] = {}
         self._is_empty = True
+        self._descend: Callable[[], None] | None = None
 
     def add(self, worker: Worker) -> None:
         self.running[worker.pid] = worker
@@ -38,8 +39,10 @@ class ProcessTree:
             while self._collect(-1):
                 pass
         except ChildProcessError:
-            self._is_empty = True
+            self._is_empty, self._descend = True, None
             self._on_all_gone()
+        if self._descend:
+            self._descend()
 
     def _collect(self, which: int) -> bool:
         pid, wait_status, usage = os.wait4(which, os.WNOHANG)
@@ -49,25 +52,38 @@ class ProcessTree:
             self._on_exit(worker)
         return bool(pid)
 
-    def signal_ranks(self, number: int) -> None:
-        """Signal the ranks alone: their data loaders have no handler and would die."""
-        for pid, worker in self.running.items():
-            if not worker.rank.helper:
-                with contextlib.suppress(OSError):
-                    os.kill(pid, number)
+    def notify(self, rank: str, number: int) -> bool:
+        """Signal a rank's program if it has a handler, and never its data loaders, which have none."""
+        pid = next((pid for pid, worker in self.running.items() if worker.rank.name == rank), None)
+        if pid and not processes.proc_is_ours():
+            os.kill(pid, number)
+            return True
+        from bindlaunch.launch.process.listeners import ready_for
 
-    def signal_all(self, number: int, spared: frozenset[int] = frozenset()) -> frozenset[int]:
-        """Signal, once each, the ranks' process groups and whatever has left them. Return the pids reached."""
-        targets = [process for process in self.everyone() if process.pid not in spared]
+        top = processes.describe(pid) if pid else None
+        ready = ready_for(top, number) if top else []
+        signal_each(ready, number)
+        return bool(ready)
+
+    def ask_to_end(self, number: int) -> None:
+        """Signal the ranks, and what is below each once it has gone."""
+        if processes.proc_is_ours():
+            from bindlaunch.launch.process.descent import Descent  # a job that ends by itself needs none of it
+
+            self._descend = Descent(self.running, number).go_on
+        else:
+            signal_groups(self.running, number if number == signal.SIGCONT else signal.SIGTERM)
+
+    def signal_all(self, number: int) -> None:
+        """Signal, once each, the ranks' process groups and whatever has left them."""
+        targets = self.everyone()
         signal_groups(self.running, number)
         signal_each([process for process in targets if process.group not in self.running], number)
-        if number == signal.SIGTERM:  # a stopped process would never see it
-            signal_each([process for process in targets if process.state == "T"], signal.SIGCONT)
-        return frozenset(process.pid for process in targets)
 
     def kill(self) -> Message | None:
         """Return a report if something survives even that."""
         deadline = time.monotonic() + KILL_WAIT_S
+        self._descend = None
         self.reap()
         while not self._is_empty:
             if time.monotonic() > deadline:

@@ -18,7 +18,7 @@ class Wait(NamedTuple):
 
 
 class SignalRanks(NamedTuple):
-    """Signal the ranks, and not their children."""
+    """Signal each rank, and not its children, as soon as it has a handler."""
 
     number: int
 
@@ -38,9 +38,9 @@ class Weigh(NamedTuple):
 
 
 class AskToEnd(NamedTuple):
-    """Signal every process that has not been asked yet."""
+    """Signal the ranks, and their helpers once they have gone."""
 
-    number: int
+    number: int  # what stops the job; a rank that does not prefer it gets TERM. SIGCONT if they have it already
 
 
 class KillAll(NamedTuple):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bindlaunch.errors import REFUSED, counted
 from bindlaunch.launch.supervise import actions
 from bindlaunch.launch.supervise.actions import Action
-from bindlaunch.launch.supervise.state import RELAYED, Attempt, JobState
+from bindlaunch.launch.supervise.state import Attempt, JobState
 from bindlaunch.notes import Message, remark, warning
 from bindlaunch.options.supervision import TIMED_OUT, Supervision
 
@@ -20,6 +20,7 @@ NEVER = float("inf")
 FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S = 0.5, 30.0
 LEFTOVER_PATIENCE_S = 1.0
 CULPRIT_PATIENCE_S = 5.0
+HELPER_PATIENCE_S = 5.0
 PATIENCE_S = 2.0  # before we say what we are waiting for
 
 
@@ -35,7 +36,7 @@ class Outcome(NamedTuple):
 class Decisions:
     def __init__(self, supervision: Supervision, rank_count: int, state: JobState) -> None:
         self._supervision, self._rank_count, self._state = supervision, rank_count, state
-        self._deadline = NEVER if supervision.timeout is None else state.now + supervision.timeout
+        self._time_limit_s = NEVER if supervision.timeout is None else state.awake_s + supervision.timeout
         self._failure_grace_s = supervision.grace_s if supervision.failure_grace is None else supervision.failure_grace
         self.status = REFUSED  # the job's, once the actions have run out
 
@@ -59,6 +60,12 @@ class Decisions:
             else:
                 outcome = yield from self._attempt(restart)
         self.status = outcome.status
+
+    @property
+    def _deadline(self) -> float:
+        """When --timeout ends the job. The time from Ctrl-Z to `fg` does not count."""
+        state = self._state
+        return NEVER if state.is_suspended else self._time_limit_s + (state.now - state.awake_s)
 
     def wants_ranks(self) -> bool:
         """Say whether ranks are still to be started, and kept running."""
@@ -89,7 +96,7 @@ class Decisions:
         """Wait for a reason to stop."""
         state, supervision = self._state, self._supervision
         limit, announced = None, False
-        while attempt.running and self.wants_ranks() and not limit:
+        while attempt.running - attempt.helpers and self.wants_ranks() and not limit:
             silence_left_s = (supervision.hang_timeout or NEVER) - state.silent_s
             if attempt.failure and not announced:
                 announced = True
@@ -103,12 +110,15 @@ class Decisions:
                     yield from self._show_stacks(attempt)
             else:
                 yield actions.Wait(min(state.now + silence_left_s, self._deadline))
+        if not limit:
+            patience_s = min(HELPER_PATIENCE_S, supervision.grace_s)
+            yield from self._wait(lambda: not (attempt.running and self.wants_ranks()), state.now + patience_s)
         if failure := attempt.failure:
             yield from self._wait_for_culprit(attempt)
             if supervision.on_failure == "stacks" and attempt.running and not state.told_to_stop():
                 yield from self._show_stacks(attempt)
             return Outcome(failure.status, limit.reason if limit else None, failure.rank, may_restart=True)
-        is_done = len(attempt.succeeded) >= self._rank_count and not (attempt.running or attempt.stopped)
+        is_done = len(attempt.succeeded - attempt.helpers) >= self._rank_count and not attempt.stopped
         return limit or (Outcome(0) if is_done and not state.stop_signal else self._interrupted())
 
     def _wait_for_culprit(self, attempt: Attempt) -> Iterator[Action]:
@@ -150,17 +160,11 @@ class Decisions:
                 yield actions.Wait(NEVER if state.is_suspended else state.now + left_s)
             return False
 
-        if state.stop_signal not in RELAYED:
-            yield actions.AskToEnd(SIGCONT if state.ranks_have_stop_signal else SIGTERM)
-        elif not state.ranks_have_stop_signal:
-            yield actions.SignalRanks(state.stop_signal)
+        yield actions.AskToEnd(SIGCONT if state.ranks_have_stop_signal else state.stop_signal or SIGTERM)
         if grace_s > PATIENCE_S and (yield from wait(lambda: not attempt.running, PATIENCE_S)):
             cause = f"{outcome.failed} failed with status {outcome.status}; " if outcome.failed else ""
             waiting = f"{cause}waiting up to {grace_s:g} s for {counted(len(attempt.running), 'rank')} to end"
             yield actions.Say(remark(waiting, remedy=f"Ctrl-C {'again' if state.stop_signal else 'twice'} kills them"))
-        yield from wait(lambda: not attempt.running, grace_s)
-        if not (attempt.running or attempt.all_gone):
-            yield actions.AskToEnd(SIGTERM)  # one that was being forked as we looked has missed its turn
         if (yield from wait(lambda: attempt.all_gone, grace_s)) and grace_s:
             yield actions.NameLeftovers(f"killing what did not end within the --grace of {grace_s:g} s")
 

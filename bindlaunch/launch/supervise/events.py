@@ -8,6 +8,7 @@ from bindlaunch.notes import Message
 
 class Started(NamedTuple):
     rank: str
+    is_helper: bool = False
 
 
 class Refused(NamedTuple):

@@ -19,6 +19,7 @@ class Attempt:
 
     def __init__(self) -> None:
         self.running: set[str] = set()
+        self.helpers: set[str] = set()
         self.succeeded: set[str] = set()
         self.stopped: set[str] = set()  # on purpose, so however they end is no failure
         self.failure: events.Exited | None = None  # the first
@@ -61,6 +62,8 @@ class JobState:
         elif isinstance(event, events.Started):
             self.attempt.running.add(event.rank)
             self.attempt.all_gone = False
+            if event.is_helper:
+                self.attempt.helpers.add(event.rank)
         elif isinstance(event, events.Exited):
             self._exited(event)
         elif isinstance(event, events.Weighed):

@@ -64,7 +64,6 @@ class Supervisor:
         self._limits = [*filter(None, [self._output.restore_limits]), *lowering_calls(supervision.ulimit)]
         self._oom, self._error_files = oom, ErrorFiles()
         self._workers: list[Worker] = []  # of this attempt
-        self._asked_to_end = frozenset[int]()
 
     def run(self) -> int:
         """Run the job, with its restarts, and return its exit status."""
@@ -116,7 +115,7 @@ class Supervisor:
         elif isinstance(action, actions.StartRanks):
             self._begin_attempt(action)
         elif isinstance(action, actions.SignalRanks):
-            tree.signal_ranks(action.number)
+            self._notify(action.number)
         elif isinstance(action, actions.Suspend):
             tree.signal_all(signal.SIGSTOP if action.is_suspended else signal.SIGCONT)
             output.suspended(action.is_suspended)
@@ -126,7 +125,7 @@ class Supervisor:
             self._loop.step(deadline=0)  # a rank's last words may still be in its pipe
             self._hear(events.Weighed(lacks_culprit(self._endings().values())))
         elif isinstance(action, actions.AskToEnd):
-            self._asked_to_end |= tree.signal_all(action.number, self._asked_to_end)
+            tree.ask_to_end(action.number)
         elif isinstance(action, actions.KillAll):
             if report := tree.kill():
                 self._hear(events.Stuck(report))
@@ -138,8 +137,15 @@ class Supervisor:
         else:
             self._end_attempt(action)
 
+    def _notify(self, number: int) -> None:
+        from bindlaunch.launch.supervise.notices import post  # few jobs get one
+
+        attempt, ranks = self._state.attempt, [rank.name for rank in self._plan.ranks]
+        finished = attempt.succeeded if attempt.running and not attempt.failure else set()
+        post(number, [rank for rank in ranks if rank not in finished], self._tree, self._loop, self._output.say)
+
     def _begin_attempt(self, action: actions.StartRanks) -> None:
-        self._workers, self._asked_to_end = [], frozenset()
+        self._workers = []
         self._oom.reset()
         try:
             with system_limits("cannot start the ranks"), Forker(self._loop) as forker:
@@ -171,7 +177,7 @@ class Supervisor:
             ) from error
         self._workers.append(Worker(rank, pid, error_file))
         self._tree.add(self._workers[-1])
-        self._hear(events.Started(rank.name))
+        self._hear(events.Started(rank.name, bool(rank.helper)))
 
     def _has_stdin(self, rank: RankPlan) -> bool:
         chosen = self._supervision.output.stdin_rank
