@@ -18,18 +18,11 @@ class EndSignal(NamedTuple):
     lead_s: int
 
 
-def pattern(text: str) -> re.Pattern[str]:
-    try:
-        return re.compile(v.nonempty(text))
-    except (re.error, RecursionError, OverflowError) as error:
-        raise InputError(f"{excerpt(text)} is not a regular expression: {error}") from None
-
-
 def _named_pattern(text: str) -> tuple[str, re.Pattern[str]]:
     name, equals, rest = text.partition("=")
     if not equals or not name:
         raise InputError(f"{excerpt(text)} is not NAME=PATTERN, such as 'loss=loss: (\\S+)'")
-    return name, pattern(rest)
+    return name, v.pattern(rest)
 
 
 def _wall_time(text: str) -> str:
@@ -159,7 +152,8 @@ class Method(NamedTuple):
     ] = None
     warmup: Annotated[int, Option("N", "runs that are not counted (1)", v.integer(0, 100))] = 1
     metric: Annotated[
-        Optional[re.Pattern[str]], Option("PATTERN", "compare the last number that matches, not the wall time", pattern)
+        Optional[re.Pattern[str]],
+        Option("PATTERN", "compare the last number that matches, not the wall time", v.pattern),
     ] = None
     higher_is_better: Annotated[bool, Option(help="as for a throughput")] = False
 

@@ -1,5 +1,6 @@
 """The options that say how a job is supervised, and where its output goes. Times are in seconds."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal, NamedTuple, Optional
 
@@ -54,6 +55,13 @@ class Supervision(NamedTuple):
     hang_timeout: Annotated[
         Optional[float], Option("TIME", "after this much silence, print stacks and stop", v.time_limit, in_trials=True)
     ] = None
+    progress: Annotated[
+        Optional[re.Pattern[str]],
+        Option("PATTERN", "only lines that match break the silence", v.pattern, in_trials=True),
+    ] = None
+    start_timeout: Annotated[
+        Optional[float], Option("TIME", "a limit of its own for the first such line", v.time_limit, in_trials=True)
+    ] = None
     ulimit: Annotated[
         tuple[tuple[str, Optional[int]], ...],
         Option("NAME=VALUE", "set a limit, such as nproc=unlimited", v.limit, repeats=True, in_trials=True),
@@ -68,10 +76,17 @@ class Supervision(NamedTuple):
         return 30.0 if self.grace is None else self.grace
 
     @property
+    def shortest_silence_s(self) -> Optional[float]:
+        """The least silence that can stop the job."""
+        return min(filter(None, (self.hang_timeout, self.start_timeout)), default=None)
+
+    @property
     def relays(self) -> bool:
         output = self.output
-        return bool(output.keeps_logs or output.label or self.hang_timeout or output.local_ranks_filter is not None)
+        return bool(
+            output.keeps_logs or output.label or self.shortest_silence_s or output.local_ranks_filter is not None
+        )
 
     @property
     def dumps_stacks(self) -> bool:
-        return bool(self.hang_timeout) or self.on_failure == "stacks"
+        return bool(self.shortest_silence_s) or self.on_failure == "stacks"

@@ -67,6 +67,13 @@ def nonempty(text: str) -> str:
     return text
 
 
+def pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(nonempty(text))
+    except (re.error, RecursionError, OverflowError) as error:
+        raise InputError(f"{excerpt(text)} is not a regular expression: {error}") from None
+
+
 def seconds(text: str) -> float:
     if clock := re.fullmatch(r"(?:([0-9]{1,4})-)?([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])", text.strip()):
         days, hours, minutes, rest = (int(part or 0) for part in clock.groups())

@@ -29,7 +29,7 @@ A, B = "rank 0", "rank 1"
 class Replay:
     """Two ranks that write nothing, and do only what the history says. `at_start` follows each start of theirs."""
 
-    def __init__(self, *history, at_start=(), at_kill=None, stopping=STOPPING, **options):
+    def __init__(self, *history, at_start=(), at_kill=None, stopping=STOPPING, begins_at=0, **options):
         self._history, self._now, self._started = list(history), 0, 0
         self._state = JobState(stopping, 0)
         self.done = []
@@ -43,7 +43,7 @@ class Replay:
                 self._hear(at_kill or AllGone())
             elif isinstance(action, actions.Wait):
                 self._wait(action.deadline)
-            self._hear(Tick(self._now - self._started))
+            self._hear(Tick(self._now - self._started, self._now < begins_at))
         self.status = decisions.status
 
     def _wait(self, deadline):
@@ -179,6 +179,13 @@ def test_a_hang_shows_stacks_and_is_restarted():
     job = Replay((11, *all_exit(134)), (15, *all_exit(0)), hang_timeout=10, max_restarts=1)
     assert (job.status, job.of(actions.ShowStacks)) == (0, [(10,)])
     assert job.of(actions.EndAttempt) == [(11, 124, None, {A, B}), (15, 0, None, set())]
+
+
+@pytest.mark.parametrize(("begins_at", "at", "option"), [(NEVER, 60, "--start-timeout"), (5, 10, "--hang-timeout")])
+def test_start_up_has_a_limit_of_its_own(begins_at, at, option):
+    job = Replay((5, Tick()), begins_at=begins_at, start_timeout=60, hang_timeout=10)
+    assert (job.status, job.of(actions.ShowStacks)) == (124, [(at,)])
+    assert job.said[-1] == f"no rank has written anything for {at} s ({option})"
 
 
 def test_a_refused_start_is_not_tried_again():

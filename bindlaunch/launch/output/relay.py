@@ -29,10 +29,10 @@ class Relay:
         self._loop, self._console, self._supervision = loop, console, supervision
         self.routes = Routes(plan, supervision, run_folder)
         self.last_heard = time.monotonic()
-        self.listener: Callable[[RankPlan, list[str]], None] | None = None
+        self.listener: Callable[[RankPlan, list[str]], None] | None = self._match if supervision.progress else None
         self._streams: dict[str, dict[int, Stream]] = {}  # by the rank's name
         self._attempt = 0
-        self._was_at_a_prompt = False
+        self._was_at_a_prompt = self._has_begun = False
         self._said: set[object] = set()
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         allowed = self._file_limits[1]
@@ -49,7 +49,9 @@ class Relay:
 
     @contextlib.contextmanager
     def pipes(self, rank: RankPlan, attempt: int, env: Mapping[str, str]) -> Iterator[Mapping[int, int]]:
-        self._attempt = attempt
+        if attempt != self._attempt:
+            self._streams.clear()
+            self._attempt, self._has_begun, self.last_heard = attempt, False, time.monotonic()
         out, err = (self.routes.route(rank, stream, attempt) for stream in (STDOUT, STDERR))
         try:
             if folder := self.routes.log_folder(rank, attempt):
@@ -102,13 +104,25 @@ class Relay:
 
     def silent_for_s(self) -> float:
         """Return for how long no rank has written. Looking at every stream is put off until it might matter."""
-        if time.monotonic() - self.last_heard >= (self._supervision.hang_timeout or float("inf")):
-            self.last_heard = max([self.last_heard, *(stream.last_heard for stream in self._all())])
+        if time.monotonic() - self.last_heard >= (self._supervision.shortest_silence_s or float("inf")):
+            counted = [stream for stream in self._all() if stream.is_held_up or not self._supervision.progress]
+            self.last_heard = max([self.last_heard, *(stream.last_heard for stream in counted)])
             # A prompt does not pass through us, and may have been left only just now.
             was_at_a_prompt, self._was_at_a_prompt = self._was_at_a_prompt, is_at_a_prompt()
             if was_at_a_prompt or self._was_at_a_prompt:
                 self.last_heard = time.monotonic()
         return time.monotonic() - self.last_heard
+
+    def is_starting(self) -> bool:
+        """Say whether --start-timeout still waits for this attempt's first progress."""
+        if self._has_begun or not self._supervision.start_timeout:
+            return False
+        self._has_begun = not self._supervision.progress and any(stream.tail for stream in self._all())
+        return not self._has_begun
+
+    def _match(self, _: RankPlan, lines: list[str]) -> None:
+        if self._supervision.progress and any(map(self._supervision.progress.search, lines)):
+            self._has_begun, self.last_heard = True, time.monotonic()
 
     def streams_of(self, rank: RankPlan) -> list[Stream]:
         """Return the rank's output and then its errors, or the one stream that has both; none before its start."""

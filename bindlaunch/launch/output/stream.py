@@ -56,14 +56,14 @@ class Stream:
         self.console, self.logs = console, logs
         self.tail = b""
         self._last_read = time.monotonic()
-        self._is_held_up = False
+        self.is_held_up = False
         os.set_blocking(descriptor, False)
         loop.watch(descriptor, self._readable)
 
     @property
     def last_heard(self) -> float:
         """When the rank last wrote, or else started. One that waits for our reader counts as writing."""
-        return time.monotonic() if self._is_held_up else self._last_read
+        return time.monotonic() if self.is_held_up else self._last_read
 
     def finish(self) -> None:
         """Take what is left in the pipe, however full the sink, and close it."""
@@ -77,14 +77,14 @@ class Stream:
     def _readable(self) -> None:
         if self.console and self.console.sink.is_full and self.descriptor is not None:
             # The rank blocks on its pipe, as it would on the slow reader itself.
-            self._is_held_up = True
+            self.is_held_up = True
             self._loop.forget(self.descriptor)
             self.console.sink.waiting.append(self._resume)
         else:
             self._read()
 
     def _resume(self) -> None:
-        self._is_held_up, self._last_read = False, time.monotonic()
+        self.is_held_up, self._last_read = False, time.monotonic()
         if self.descriptor is not None:
             self._loop.watch(self.descriptor, self._readable)
 

@@ -51,6 +51,9 @@ class Output:
     def silent_for_s(self) -> float:
         return 0.0 if self._relay is None or self._suspended else self._relay.silent_for_s()
 
+    def is_starting(self) -> bool:
+        return self._relay is not None and self._relay.is_starting()
+
     def suspended(self, is_suspended: bool) -> None:
         self._suspended = is_suspended
         if self._relay:

@@ -97,14 +97,17 @@ class Decisions:
         state, supervision = self._state, self._supervision
         limit, announced = None, False
         while attempt.running - attempt.helpers and self.wants_ranks() and not limit:
-            silence_left_s = (supervision.hang_timeout or NEVER) - state.silent_s
+            allowed_s = supervision.start_timeout if state.is_starting else supervision.hang_timeout
+            silence_left_s = (allowed_s or NEVER) - state.silent_s
             if attempt.failure and not announced:
                 announced = True
                 yield actions.Say(remark(f"{attempt.failure.rank} failed; --on-failure wait leaves the others running"))
             elif state.now >= self._deadline:
                 limit = Outcome(TIMED_OUT, self._time_is_up())
             elif silence_left_s <= 0:
-                hang = warning(f"no rank has written anything for {supervision.hang_timeout:g} s (--hang-timeout)")
+                what = "a line that matches --progress" if supervision.progress else "anything"
+                option = "--start-timeout" if state.is_starting else "--hang-timeout"
+                hang = warning(f"no rank has written {what} for {allowed_s:g} s ({option})")
                 limit = Outcome(TIMED_OUT, hang, may_restart=True)
                 if not attempt.failure:
                     yield from self._show_stacks(attempt)

@@ -49,7 +49,8 @@ class LauncherGone(NamedTuple):
 class Tick(NamedTuple):
     """Time has passed. One follows every action."""
 
-    silent_s: float = 0.0  # for how long no rank has written
+    silent_s: float = 0.0  # for how long no rank has written anything that counts as progress
+    is_starting: bool = False  # --start-timeout still waits for the first
 
 
 Event = Union[Started, Refused, Exited, Weighed, AllGone, Stuck, Signalled, LauncherGone, Tick]

@@ -35,7 +35,7 @@ class JobState:
         self._suspended_s = 0.0
         self.now = now
         self.attempt = Attempt()
-        self.silent_s = 0.0
+        self.silent_s, self.is_starting = 0.0, False
         self.is_suspended = False
         self.stop_signal: int | None = None
         self.ranks_have_stop_signal = False
@@ -58,7 +58,7 @@ class JobState:
         if isinstance(event, events.Signalled):
             return self._signalled(event)
         if isinstance(event, events.Tick):
-            self.silent_s = event.silent_s
+            self.silent_s, self.is_starting = event.silent_s, event.is_starting
         elif isinstance(event, events.Started):
             self.attempt.running.add(event.rank)
             self.attempt.all_gone = False

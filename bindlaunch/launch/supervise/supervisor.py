@@ -71,7 +71,7 @@ class Supervisor:
         try:
             for action in self._decisions:
                 self._do(action)
-                self._hear(events.Tick(self._output.silent_for_s()))
+                self._hear(events.Tick(self._output.silent_for_s(), self._output.is_starting()))
         except BaseException:
             self._tree.kill()
             raise
