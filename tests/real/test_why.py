@@ -76,6 +76,7 @@ def test_under_yama_a_user_sees_all_stacks_or_is_told_what_to_do():
         echo 1 >/proc/sys/kernel/yama/ptrace_scope; cd /tmp
         $user {python} -m bindlaunch --nproc-per-node 3 sh -c '"$0" "$1"; true' {python} "$1" & job=$!
         until [ $(ls | grep -c ^ready) = 4 ]; do sleep 0.2; done
+        py-spy dump --nonblocking --pid $(pgrep -n -f stuck_job)  # as root, which fills the guest's slow file cache
         $user py-spy dump --nonblocking --pid $(pgrep -n -f stuck_job) >"$OLDPWD/direct" 2>&1 || true
         $user {python} -m bindlaunch why --format json >"$OLDPWD/scope1"
         echo 2 >/proc/sys/kernel/yama/ptrace_scope

@@ -63,7 +63,11 @@ def _text(account: Account) -> str:
     lines = [f"{account.job} on {account.host}, {account.state}{status}: {_cut(shlex.join(account.command))}"]
     for number, attempt in enumerate(account.attempts):
         lead = [f"attempt {number} {attempt.state}"] if account.attempts[1:] else []
-        nobody = ["no rank stands out"] if attempt.state in ("running", "hung") and account.views else []
+        nobody = (
+            ["no rank stands out"]
+            if attempt.state in ("running", "hung") and any(view.samples for view in account.views)
+            else []
+        )
         lines += filter(None, [", ".join([*lead, *([cause_line(attempt.cause)] if attempt.cause else nobody)])])
     rows = [_row(account, ending) for ending in account.endings]
     heads = ("RANK", "PID", "STATE", "CPU", "SILENT", "LAST LINE")

@@ -16,7 +16,7 @@ from bindlaunch.launch.process.programs import find_program
 from bindlaunch.launch.stacks import proxy
 from bindlaunch.launch.stacks.model import Stack
 
-LIMIT_S = 5.0
+LIMIT_S = 12.0  # it reads all of libpython, which may lie on a slow file system
 FORK_FRAME = "_bootstrap (multiprocessing/process.py:"  # what lies beyond it is the parent's past
 
 
