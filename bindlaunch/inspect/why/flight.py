@@ -7,6 +7,7 @@ import io
 import os
 import pickle
 import re
+import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -78,13 +79,16 @@ def _read(path: str) -> History:
 
 def _group(entry: Mapping[str, Any]) -> str:
     group = entry["process_group"]
-    return str(group[0] if isinstance(group, (tuple, list)) else group)
+    name = group[0] if isinstance(group, (tuple, list)) else group
+    return name if isinstance(name, str) else str(int(name))
 
 
 def _name(entry: Mapping[str, Any]) -> str:
     """Only in an all-reduce must all ranks' sizes agree."""
-    name = str(entry["profiling_name"]).rpartition(":")[2]
-    return f"{name} of {entry['input_sizes']}" if name == "all_reduce" and entry.get("input_sizes") else name
+    name: str = entry["profiling_name"].rpartition(":")[2]
+    return (
+        f"{name} of {reprlib.repr(entry['input_sizes'])}" if name == "all_reduce" and entry.get("input_sizes") else name
+    )
 
 
 def _groups(histories: Mapping[int, History]) -> Iterator[tuple[str, dict[int, dict[int, Collective]]]]:

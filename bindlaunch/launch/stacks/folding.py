@@ -57,7 +57,7 @@ def rank_names(ranks: Sequence[int | str]) -> str:
 
 def _own_lines(view: RankView) -> Stack:
     if not view.processes:
-        return ["(ended)" if view.status is None else f"(ended with status {view.status})"]
+        return ["(not found in /proc)" if view.status is None else f"(ended with status {view.status})"]
     trainer = view.processes[0]
     lacking = f"(no stack: {trainer.problem})" if trainer.problem else f"({trainer.name} runs no Python code)"
     return [*(["(stopped)"] if view.state == "stopped" else []), *(view.usual_stack or [lacking])]

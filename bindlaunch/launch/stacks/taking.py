@@ -77,7 +77,7 @@ def _nap(pid: int) -> str:
 
 
 def _family(pid: int) -> list[Process]:
-    own = processes.describe(pid)
+    own = processes.describe(pid) if processes.proc_is_ours() else None
     return [own, *processes.descendants(pid)] if own and own.state != "Z" else []
 
 

@@ -110,7 +110,7 @@ class Lookout:
                     work(memories)
                 finally:
                     os._exit(0)
-            self._forks += filter(None, [processes.describe(pid)])
+            self._forks += filter(None, [processes.describe(pid) if processes.proc_is_ours() else None])
             os.setpgid(pid, pid)
         for descriptor in memories.values():
             os.close(descriptor)
