@@ -28,7 +28,7 @@ from bindlaunch.options.launch import WITHOUT_WAITING, LaunchOptions
 from bindlaunch.options.placement import Machine
 from bindlaunch.options.rules import settled_supervision
 from bindlaunch.options.supervision import Supervision
-from bindlaunch.planning.host import described_host, described_topology, host_with, this_host
+from bindlaunch.planning.host import described_host, described_topology, host_with, linked, this_host
 from bindlaunch.planning.job import check_supervision
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan as plan_launch
@@ -43,10 +43,16 @@ _RUN_OPTIONS = without(options_of(Supervision), given_by(Supervision(detach=True
 _PLAN_OPTIONS = without(options_of(LaunchOptions), options_of(Supervision))
 
 
-def probe(topology: str | os.PathLike[str] | None = None, *, vendor: str | None = None) -> Topology:
+def probe(
+    topology: str | os.PathLike[str] | None = None,
+    *,
+    vendor: str | None = None,
+    locality: str | os.PathLike[str] | None = None,
+) -> Topology:
     """Describe this machine, or the one in a capture or hwloc XML file."""
     require_linux()
-    return described_topology(read(Machine, as_given({"topology": topology, "vendor": vendor}, _PLAN_OPTIONS)))
+    machine = read(Machine, as_given({"topology": topology, "vendor": vendor, "locality": locality}, _PLAN_OPTIONS))
+    return linked(described_topology(machine), machine)
 
 
 def make_plan(
@@ -65,6 +71,8 @@ def make_plan(
         wanted = read(LaunchOptions, given)
         return reserve(plan_launch(observe(wanted, words, this_host(wanted)))).plan
     wanted = read(LaunchOptions, {**WITHOUT_WAITING, **given})
+    if probed and wanted.machine.locality:
+        raise InputError("locality comes too late for a machine that has been probed", remedy="give it to probe()")
     if probed and wanted.machine.vendor:
         probed = with_vendor(probed, wanted.machine.vendor)
     return plan_launch(observe(wanted, words, host_with(probed, wanted) if probed else described_host(wanted))).plan

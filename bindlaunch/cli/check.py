@@ -24,6 +24,7 @@ from bindlaunch.options.declaration import (
 )
 from bindlaunch.options.placement import Machine
 from bindlaunch.topology.model import Topology
+from bindlaunch.topology.nccl import FILE_VARIABLES
 from bindlaunch.topology.probe import open_source, probe
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
 
@@ -50,10 +51,10 @@ def check(given: Given, words: Sequence[str]) -> int:
 
     @cache
     def probed(visibility: tuple[tuple[str, str], ...]) -> Topology:
-        return probe(source, dict(visibility), options.machine.vendor)
+        return probe(source, dict(visibility), options.machine.vendor, options.machine.locality)
 
     def as_seen_by(env: Mapping[str, str]) -> Topology:
-        return probed(tuple((name, env[name]) for name in VISIBILITY_VARIABLES if name in env))
+        return probed(tuple((name, env[name]) for name in (*VISIBILITY_VARIABLES, *FILE_VARIABLES) if name in env))
 
     result = audit(observe(find_ranks(pids), options.interval), as_seen_by)
     if not result.ranks:

@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Optional
 
 from bindlaunch import userfile
 from bindlaunch.cli.command import Command, exactly
@@ -16,7 +16,7 @@ from bindlaunch.options.declaration import (
     options_of,
     read,
 )
-from bindlaunch.options.placement import Machine, Placement, StoredMachine
+from bindlaunch.options.placement import LOCALITY, TOPOLOGY, Machine, Placement
 from bindlaunch.planning.host import find_task
 from bindlaunch.policies.tasks import with_step_cpus
 from bindlaunch.report.machine import machine_matrix, machine_tree
@@ -26,11 +26,16 @@ from bindlaunch.topology.cpus import online_cpus
 from bindlaunch.topology.document import topology_document
 from bindlaunch.topology.probe import open_source, probe
 from bindlaunch.topology.processor import read_processor
-from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
+from bindlaunch.topology.vendors import VISIBILITY_VARIABLES, with_links
 
 
 class View(NamedTuple):
     format: Annotated[Literal["tree", "matrix", "json", "svg"], FORMAT] = "tree"
+
+
+class Captured(NamedTuple):
+    topology: Annotated[Optional[str], TOPOLOGY] = None
+    locality: Annotated[Optional[str], LOCALITY] = None
 
 
 def topo(given: Given, words: Sequence[str]) -> int:
@@ -38,7 +43,7 @@ def topo(given: Given, words: Sequence[str]) -> int:
     exactly(0, words, "topo [--topology PATH]")
     style, machine = read(View, given).format, read(Machine, given)
     source = open_source(machine.topology)
-    topology = probe(source, os.environ, machine.vendor)
+    topology = probe(source, os.environ, machine.vendor, machine.locality)
     if style == "json":
         processor = read_processor(source)
         document = {**topology_document(topology), "cpu_model": processor.model, "cpu_features": processor.features}
@@ -46,7 +51,11 @@ def topo(given: Given, words: Sequence[str]) -> int:
     elif style == "svg":
         text = picture(topology)
     else:
-        text = machine_matrix(topology) if style == "matrix" else machine_tree(topology, read_processor(source))
+        text = (
+            machine_matrix(with_links(topology, source))
+            if style == "matrix"
+            else machine_tree(topology, read_processor(source))
+        )
     sys.stdout.write(text)
     return 0
 
@@ -58,7 +67,7 @@ def capture(given: Given, words: Sequence[str]) -> int:
     path = words[0]
     if userfile.holds_data(path):
         raise InputError(f"{path} exists", remedy="remove it, or choose another name")
-    stored = read(StoredMachine, given).topology
+    stored, locality = read(Captured, given)
     source = open_source(stored)
     if not stored and not online_cpus(source):
         raise InputError(
@@ -66,7 +75,8 @@ def capture(given: Given, words: Sequence[str]) -> int:
         )
     topology = probe(source, {}, "none")
     task = None if stored else find_task(os.environ, topology)
-    userfile.replace(path, archive(source, (with_step_cpus(topology, Placement(), task) if task else topology).grant))
+    grant = (with_step_cpus(topology, Placement(), task) if task else topology).grant
+    userfile.replace(path, archive(source, grant, locality))
     if in_force := [name for name in VISIBILITY_VARIABLES if name in os.environ]:
         say(f"a capture holds no variables; set {' and '.join(in_force)} again where you use it")
     return 0
@@ -82,7 +92,7 @@ topo_command = Command(
 capture_command = Command(
     capture,
     "[OPTIONS] FILE",
-    {"Options": options_of(StoredMachine)},
+    {"Options": options_of(Captured)},
     "srun -N1 bindlaunch capture node.tar.gz\nbindlaunch plan --topology node.tar.gz --nproc_per_node 8",
     runs_target=False,
 )

@@ -21,6 +21,8 @@ Cluster = Literal["selene", "circe"]
 NumaBinding = Literal["node", "socket", "exclusive", "core-complex"]
 VENDOR_CHOICES = (*(vendor.name for vendor in VENDORS), "none")
 TOPOLOGY = Option("PATH", "a capture or hwloc XML in place of this machine")
+LOCALITY = Option("FILE", "NCCL's XML or `nvidia-smi topo -m` text, for what sysfs hides")
+BEST = "best:"
 
 
 class BindMap(NamedTuple):
@@ -35,6 +37,10 @@ def _policy_or_map(policies: object) -> Callable[[str], object]:
     """As in bind.sh, an empty value is `off` and a name that ends in .sh is a map file."""
     policy = v.one_of(*get_args(policies))
     return lambda text: BindMap(text) if text.endswith(".sh") or "/" in text else policy(text or "off")
+
+
+def _devices(text: str) -> object:
+    return BEST + str(v.integer(1, MAX_ID)(text.removeprefix(BEST))) if text.startswith(BEST) else v.ordered_ids(text)
 
 
 def _rank_count(text: str) -> object:
@@ -57,6 +63,7 @@ class Machine(NamedTuple):
     vendor: Annotated[
         Optional[str], Option("NAME", f"whose devices to use: {', '.join(VENDOR_CHOICES)}", v.one_of(*VENDOR_CHOICES))
     ] = None
+    locality: Annotated[Optional[str], LOCALITY] = None
 
 
 class Placement(NamedTuple):
@@ -65,7 +72,7 @@ class Placement(NamedTuple):
         Option("N", "ranks on this node: 1, N, {choices}", _rank_count),
     ] = None
     devices: Annotated[
-        Optional[tuple[int, ...]], Option("LIST", "which of the visible devices to use, such as 2,3", v.ordered_ids)
+        Union[tuple[int, ...], str, None], Option("LIST", "which of the visible devices: 2,3, or best:4", _devices)
     ] = None
     devices_per_rank: Annotated[
         Optional[int], Option("N", "1; without --nproc-per-node the one rank has all", v.integer(1, 1024))
@@ -88,6 +95,9 @@ class Placement(NamedTuple):
     cpu_list: Annotated[Optional[frozenset[int]], Option("LIST", "use only these CPUs, such as 0-31,64-95", v.ids)] = (
         None
     )
+    priority_cpus: Annotated[
+        Optional[frozenset[int]], Option("LIST", "high-turbo CPUs, to be shared out evenly", v.ids)
+    ] = None
     mem: Annotated[  # None is `preferred`, but may fall back
         Union[MemoryPolicy, BindMap, None],
         Option("POLICY", "preferred, node (strict), interleave, off, MAP.sh", _memory_policy),
@@ -111,6 +121,11 @@ class Placement(NamedTuple):
     # torchrun
     numa_binding: Annotated[Optional[NumaBinding], Option()] = None
     virtual_local_rank: Annotated[bool, Option(help="show each rank only its own devices, with LOCAL_RANK=0")] = False
+
+    @property
+    def best_devices(self) -> Optional[int]:
+        """Return N of --devices best:N."""
+        return int(self.devices.removeprefix(BEST)) if isinstance(self.devices, str) else None
 
     @property
     def gives_own_cores(self) -> bool:

@@ -19,7 +19,7 @@ from bindlaunch.options.rules import AROUND_EXEC
 from bindlaunch.policies.devices import job_devices
 from bindlaunch.topology.model import Topology
 from bindlaunch.topology.probe import live_grant, open_source, probe
-from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
+from bindlaunch.topology.vendors import VISIBILITY_VARIABLES, with_links
 
 Role = Literal["node", "rank"]  # what this process stands for
 LONE_TASK = Task("nothing", (), rank=0, local_rank=0, size=1, local_size=1, nnodes=1)
@@ -62,7 +62,11 @@ def inherited_table(options: LaunchOptions, host: Host) -> str | None:
 
 
 def described_topology(machine: Machine) -> Topology:
-    return probe(open_source(machine.topology), os.environ, machine.vendor)
+    return probe(open_source(machine.topology), os.environ, machine.vendor, machine.locality)
+
+
+def linked(topology: Topology, machine: Machine) -> Topology:
+    return with_links(topology, open_source(machine.topology))
 
 
 def usable_topology(machine: Machine) -> Topology:

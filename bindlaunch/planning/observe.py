@@ -13,7 +13,7 @@ from bindlaunch.options.launch import LaunchOptions, Program
 from bindlaunch.options.placement import BindMap, Placement
 from bindlaunch.options.rules import settled
 from bindlaunch.planning.accelerate import warn_of_bypassed_configuration
-from bindlaunch.planning.host import Host, inherited_table
+from bindlaunch.planning.host import Host, inherited_table, linked
 from bindlaunch.planning.platform import with_place
 from bindlaunch.planning.target import Target, find_target
 from bindlaunch.policies.mapfile import CPU_ARRAYS, MEMORY_ARRAYS, parse_map
@@ -46,6 +46,8 @@ def observe(options: LaunchOptions, words: Sequence[str], host: Host) -> Observe
     notes = Notes()
     options, hosts = with_place(options, host, notes)
     options = settled(options, env)
+    if options.placement.best_devices:
+        host = host._replace(topology=linked(host.topology, options.machine))
     options = options._replace(placement=_with_maps(options.placement), program=_with_env_files(options.program))
     target = find_target(words, options, env)
     if not options.program.framework:

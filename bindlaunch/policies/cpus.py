@@ -47,17 +47,31 @@ def _shunned(grant: Grant, placement: Placement) -> frozenset[int]:
 def place_cpus(
     topology: Topology, placement: Placement, devices: Sequence[Sequence[Device]], notes: Notes
 ) -> list[Seat]:
+    if placement.priority_cpus:
+        topology = _with_priority(topology, placement.priority_cpus)
     shares = Shares(topology, placement, granted_cores(topology, placement), devices)
     if any(held and not homes for held, homes in zip(devices, shares.homes)) and len(shares.distances.sockets) > 1:
         notes.warn(
-            "the machine does not say which NUMA node some devices are on, so their ranks split it evenly, a guess"
+            "the machine does not say which NUMA node some devices are on, so their ranks split it evenly, a guess",
+            remedy="see --locality",
         )
     if shunned := _shunned(topology.grant, placement):
         notes.warn(f"CPUs {format_ids(shunned)} are isolated (isolcpus) and stay idle", remedy="see --cpu-list")
     seats = _seats(placement, shares, notes)
+    if placement.priority_cpus:
+        counts = [sum(core.fast for core in seat.cores) for seat in seats]
+        seats = [seat._replace(reason=f"{seat.reason}, {count} with priority") for seat, count in zip(seats, counts)]
+        if not all(counts):
+            notes.warn("--priority-cpus has too few cores near some ranks, which get none")
     if placement.no_hyperthreads or placement.cpu == "exclusive,nosmt":
         return [seat._replace(cores=[core._replace(cpus=core.cpus[:1]) for core in seat.cores]) for seat in seats]
     return seats
+
+
+def _with_priority(topology: Topology, cpus: frozenset[int]) -> Topology:
+    if unknown := cpus.difference(*(core.cpus for core in topology.cores)):
+        raise PlacementError(f"--priority-cpus: there is no CPU {format_ids(unknown)}", remedy="see `bindlaunch topo`")
+    return topology._replace(cores=tuple(core._replace(fast=not cpus.isdisjoint(core.cpus)) for core in topology.cores))
 
 
 def _seats(placement: Placement, shares: Shares, notes: Notes) -> list[Seat]:

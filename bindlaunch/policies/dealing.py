@@ -178,6 +178,27 @@ def _by_cache(cores: list[Core], sizes: list[int]) -> list[list[Core]]:
     return pieces
 
 
+def evened(shares: list[list[Core]]) -> list[list[Core]]:
+    """Swap fast cores for slow ones until, on each socket, the claimants' fast ones differ by at most one."""
+    for socket in {core.socket for share in shares for core in share}:
+        fast, slow = (
+            [[core for core in share if core.socket == socket and core.fast == kind] for share in shares]
+            for kind in (True, False)
+        )
+        while takers := [claimant for claimant, cores in enumerate(slow) if cores]:
+            rich, poor = (
+                max(range(len(shares)), key=lambda each: len(fast[each])),
+                min(takers, key=lambda each: len(fast[each])),
+            )
+            if len(fast[rich]) - len(fast[poor]) <= 1:
+                break
+            given, taken = fast[rich].pop(), slow[poor].pop()
+            shares[rich][shares[rich].index(given)], shares[poor][shares[poor].index(taken)] = taken, given
+            fast[poor].append(given)
+            slow[rich].append(taken)
+    return shares
+
+
 def narrowed(cores: Sequence[Core], allowed: frozenset[int]) -> list[Core]:
     return [
         core if allowed.issuperset(core.cpus) else core._replace(cpus=tuple(cpu for cpu in core.cpus if cpu in allowed))

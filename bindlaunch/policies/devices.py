@@ -23,6 +23,8 @@ class Holding(NamedTuple):
 def job_devices(topology: Topology, placement: Placement) -> Sequence[Device]:
     if placement.devices is None:
         return topology.devices
+    if isinstance(placement.devices, str):
+        return _best(topology, placement.best_devices or 1)
     by_index = {device.index: device for device in topology.devices}
     if missing := [index for index in placement.devices if index not in by_index]:
         if not by_index:
@@ -33,6 +35,18 @@ def job_devices(topology: Topology, placement: Placement) -> Sequence[Device]:
         )
     indexes = sorted(placement.devices) if topology.runtime.ascending_only else placement.devices
     return [by_index[index] for index in indexes]
+
+
+def _best(topology: Topology, count: int) -> Sequence[Device]:
+    from bindlaunch.policies.groups import best_groups  # a plain launch does not choose
+
+    if not topology.devices:
+        raise _no_devices(topology, "--devices")
+    if count > len(topology.devices):
+        raise PlacementError(
+            f"--devices best:{count}: this job has {counted(len(topology.devices), 'device')}", remedy="ask for fewer"
+        )
+    return next(best_groups(topology, topology.devices, count))
 
 
 def count_ranks(topology: Topology, placement: Placement) -> int:
@@ -59,7 +73,11 @@ def hold_devices(topology: Topology, placement: Placement, job: Job, notes: Note
             notes.warn("no NPU can be seen here, so the rank table's device ids are taken on trust")
         return [Holding((), (0 if isolate else number,)) for number in physical_ids or range(ranks)]
     held = _by_table(devices, physical_ids, notes) if physical_ids else _in_turn(devices, placement, ranks, notes)
-    if placement.devices and [device.index for device in devices] != list(placement.devices):
+    if placement.best_devices:
+        notes.remark(f"--devices {placement.devices} chose {format_ids(device.index for device in devices)}")
+        if topology.link_problem:
+            notes.warn(f"--devices {placement.devices} goes by PCIe alone: {topology.link_problem}")
+    elif placement.devices and [device.index for device in devices] != list(placement.devices):
         notes.warn(f"{devices[0].vendor} devices can only be used in rising order, so --devices is sorted")
     if placement.devices is None and not physical_ids:
         _warn_of_unlike(devices, held, notes)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from bindlaunch.errors import counted
 from bindlaunch.notes import Notes
 from bindlaunch.options.placement import Placement
-from bindlaunch.policies.dealing import Distances, Homes, apportion, deal, grouped, split
+from bindlaunch.policies.dealing import Distances, Homes, apportion, deal, evened, grouped
 from bindlaunch.topology.model import Core, Device, Topology
 
 WHOLE_MACHINE = 0.9  # of its cores; sites keep a few for the system
@@ -72,6 +72,10 @@ class Shares:
         pools = {self._pool(scope, node) for node in homes}
         return [core for core in cores if self._pool(scope, core.node, core.socket) in pools]
 
+    def _deal(self, cores: Sequence[Core], homes: Sequence[Homes]) -> list[list[Core]]:
+        shares = deal(cores, homes, self.distances)
+        return evened(shares) if self._placement.priority_cpus else shares
+
     def _homes(self, *nodes: int | None) -> Homes:
         return tuple(home for home in map(self.distances.home, nodes) if home is not None)
 
@@ -83,7 +87,7 @@ class Shares:
         if scope == "auto" and not any(self._devices):
             scope = "node" if count == "numa" else "socket" if count == "socket" else scope
         if scope in ("auto", "machine"):
-            return deal(self.granted, self.homes, self.distances)
+            return self._deal(self.granted, self.homes)
         seats = [(rank, homes[at : at + 1]) for rank, homes in enumerate(self.homes) for at in range(len(homes) or 1)]
         shares: list[list[Core]] = [[] for _ in self.homes]
         for (rank, _), cores in zip(seats, self._within(scope, self.granted, [home for _, home in seats])):
@@ -108,15 +112,15 @@ class Shares:
         shares: list[list[Core]] = [[] for _ in self._devices]
         for (card, parts, part), ranks in users.items():
             home = [self._cards[card]]
-            of_part = deal(of_card[card], home * parts, self.distances)[part]
-            for rank, cores in zip(ranks, deal(of_part, home * len(ranks), self.distances)):
+            of_part = self._deal(of_card[card], home * parts)[part]
+            for rank, cores in zip(ranks, self._deal(of_part, home * len(ranks))):
                 shares[rank] += cores
         return shares
 
     def _within(self, scope: str, cores: list[Core], homes: list[Homes]) -> list[list[Core]]:
         """Deal each node's or socket's cores among those at home there."""
         if scope == "machine":
-            return deal(cores, homes, self.distances)
+            return self._deal(cores, homes)
         if any(homes):
             pools = grouped(cores, lambda core: self._pool(scope, core.node, core.socket))
             places = [self._pool(scope, nodes[0]) if nodes else None for nodes in homes]
@@ -132,8 +136,8 @@ class Shares:
             members.setdefault(place, []).append(claimant)
         shares: list[list[Core]] = [[] for _ in homes]
         for place, claimants in members.items():
-            pool, expand_home = pools.get(place, []), [homes[claimant] for claimant in claimants]
-            dealt = deal(pool, expand_home, self.distances) if any(expand_home) else split(pool, len(claimants))
+            pool, own_homes = pools.get(place, []), [homes[claimant] for claimant in claimants]
+            dealt = self._deal(pool, own_homes)
             for claimant, share in zip(claimants, dealt):
                 shares[claimant] = share
         return shares
@@ -166,7 +170,8 @@ class Shares:
 
     def _best_first(self, cores: list[Core], homes: Homes) -> list[Core]:
         in_cache = Counter(core.l3 for core in cores)
-        return sorted(cores, key=lambda core: (self.distances.key(homes, core.node), not core.fast, -in_cache[core.l3]))
+        best = sorted(cores, key=lambda core: (self.distances.key(homes, core.node), not core.fast, -in_cache[core.l3]))
+        return sorted(best, key=lambda core: not core.fast) if self._placement.priority_cpus else best
 
     def _widened(self, shares: list[list[Core]], wanted: int) -> list[list[Core]]:
         """Add the nearest idle cores that the scope allows, the same number to each rank if they run short."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Job
@@ -13,7 +13,7 @@ from bindlaunch.policies.cpus import granted_cores
 from bindlaunch.policies.devices import count_ranks, hold_devices, job_devices
 from bindlaunch.policies.plan import RankPlan
 from bindlaunch.policies.planner import place
-from bindlaunch.topology.model import Topology
+from bindlaunch.topology.model import Device, Topology
 
 Slot = list[RankPlan]
 
@@ -22,6 +22,19 @@ class Packing(NamedTuple):
     jobs: int  # there is no use for more slots than this
     per_device: int | None = None
     at_once: int | None = None
+
+
+def _groups(
+    topology: Topology, placement: Placement, devices: Sequence[Device], width: int, notes: Notes
+) -> Sequence[Sequence[Device]]:
+    """Cut the user's own list of devices in its order, and choose among others."""
+    if isinstance(placement.devices, tuple) or not 1 < width < len(devices):
+        return [devices[start : start + width] for start in range(0, max(1, len(devices) - width + 1), width)]
+    from bindlaunch.policies.groups import best_groups  # a plain launch does not choose
+
+    if topology.link_problem:
+        notes.remark(f"the slots' devices are chosen by PCIe alone: {topology.link_problem}")
+    return list(best_groups(topology, devices, width))
 
 
 def plan_slots(
@@ -35,7 +48,7 @@ def plan_slots(
             if placement.nproc_per_node or placement.devices_per_rank
             else len(devices)
         )
-        groups = [devices[start : start + width] for start in range(0, max(1, len(devices) - width + 1), width)]
+        groups = _groups(topology, placement, devices, width, notes)
         room = len(groups) * (packing.per_device or 1)
         if packing.at_once and packing.at_once > room:
             raise PlacementError(

@@ -117,4 +117,15 @@ def machine_matrix(topology: Topology) -> str:
     header = ["", "NODE", *(nic.label + ("" if nic.active else "(down)") for nic in nics)]
     legend = "each cell names the nearest thing that the two share; far: not even a socket; ?: unknown"
     none = "there is no InfiniBand, RoCE, Omni-Path, EFA or Slingshot adapter"
-    return f"{table([header, *rows])}{legend if nics else none}\n"
+    return f"{table([header, *rows])}{legend if nics else none}\n{_link_matrix(topology)}"
+
+
+def _link_matrix(topology: Topology) -> str:
+    names = {device: f"{device.vendor} {device.index}" for device in topology.devices}
+    if topology.link_problem:
+        return f"the links between the devices are unknown: {printable(topology.link_problem)}\n"
+    if not any(topology.link(one, other) for one in names for other in names):
+        return ""
+    rows = [[name, *(topology.link(one, other) or "-" for other in names)] for one, name in names.items()]
+    legend = "the links between the devices, such as NV4 for four NVLinks; -: none but PCIe"
+    return f"\n{table([['', *names.values()], *rows])}{legend}\n"

@@ -15,37 +15,40 @@ from collections.abc import Sequence
 from bindlaunch.errors import PlacementError
 from bindlaunch.idlist import format_ids
 from bindlaunch.topology.cpus import CPU
-from bindlaunch.topology.model import Grant
-from bindlaunch.topology.nccl import SITE_FILE, read_settings
+from bindlaunch.topology.locality.hints import STORED, stored_text
+from bindlaunch.topology.model import Grant, Topology
+from bindlaunch.topology.nccl import FILE_VARIABLES, SITE_FILE, read_settings
 from bindlaunch.topology.nics import MANAGEMENT_MARK
 from bindlaunch.topology.probe import probe
 from bindlaunch.topology.processor import read_processor
 from bindlaunch.topology.source import Source, command_path
 from bindlaunch.topology.stored import FORMAT, MANIFEST
 from bindlaunch.topology.tools import ToolError
-from bindlaunch.topology.vendors import VENDORS, nvidia
+from bindlaunch.topology.vendors import VENDORS, nvidia, with_links
 
 TOP = "machine"
 QUOTA_PERIOD_US = 1_000_000
 # Mount points and cgroups are named after hosts, users and pods, so the grant is written anew instead.
 KEPT_FOLDERS = re.compile(r"(sys/(?!fs\b)|proc/driver\b|proc/meminfo|commands/|notes$|etc/nv_tegra_release$)")
 KFD_KEYS = "simd_count|cpu_cores_count|location_id|domain|drm_render_minor|vendor_id|device_id|gfx_target_version"
+KFD_LINK_KEYS = "type|node_to|max_bandwidth"
 KEPT_LINES = {
     "/information": r"(Model|GPU UUID|Device Minor|GPU Excluded|Blacklisted):",
-    "/properties": rf"({KFD_KEYS}|unique_id) ",
+    "/properties": rf"({KFD_KEYS}|{KFD_LINK_KEYS}|unique_id) ",
     "/meminfo": r".*MemTotal:",
     "_board_": r".*PCIe Bus Info",
 }
 KEPT_WORDS = {"/vpd": MANAGEMENT_MARK, "/nv_tegra_release": r"R[0-9]+"}
 
 
-def capture(source: Source, grant: Grant | None = None) -> bytes:
+def capture(source: Source, grant: Grant | None = None, locality: str | None = None) -> bytes:
     """Return a gzipped tar archive from which the probe makes the same model as from `source`."""
     recorder = _Recorder(source)
     topology = probe(recorder, {})
     if any(device.vendor == "nvidia" for device in topology.devices) and source.is_folder("dev"):
         with contextlib.suppress(ToolError):  # whoever reads the capture may name MIG devices
             nvidia.ask_nvml(recorder)
+    with_links(topology, recorder)
     for vendor in VENDORS:
         with contextlib.suppress(PlacementError):
             probe(recorder, {}, vendor.name)
@@ -53,6 +56,9 @@ def capture(source: Source, grant: Grant | None = None) -> bytes:
     files = {path: _scrubbed(path, text) for path, text in recorder.files.items() if KEPT_FOLDERS.match(path)}
     files.update(dict.fromkeys(recorder.device_files, ""))
     files[SITE_FILE] = "".join(f"{name}={value}\n" for name, value in read_settings(source, os.environ).items())
+    located = probe(source, {name: os.environ[name] for name in FILE_VARIABLES if name in os.environ}, None, locality)
+    if located.locality != Topology._field_defaults["locality"]:
+        files[STORED] = stored_text(located)
     files.update(_grant_files(grant or topology.grant))
     files[f"{CPU}/online"] = format_ids(cpu for core in topology.cores for cpu in core.cpus) + "\n"
     files[MANIFEST] = json.dumps({"format": FORMAT, "cpu_model": processor.model, "cpu_features": processor.features})
@@ -91,7 +97,7 @@ class _Recorder(Source):
         if names is not None:
             self.folders.add(path)
             # Some entries count by being there: a port or a GPU with nothing to read, an adapter's verbs device.
-            if path.endswith(("/ports", "/gpus", "/infiniband_verbs", "/cxi")):
+            if path.endswith(("/ports", "/gpus", "/infiniband_verbs", "/cxi", "/drm")):
                 self.folders.update(f"{path}/{name}" for name in names if self._inner.link_at(f"{path}/{name}") is None)
         return names
 

@@ -36,6 +36,7 @@ def topology_document(topology: Topology) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "notes": list(topology.notes),
+        "locality": topology.locality,
         "cores": [{**core._asdict(), "cpus": list(core.cpus)} for core in topology.cores],
         "allowed_cpus": sorted(topology.grant.cpus),
         "allowed_nodes": sorted(topology.grant.memory_nodes),

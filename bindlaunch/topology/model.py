@@ -9,6 +9,7 @@ from bindlaunch.notes import Message
 
 LOCAL_DISTANCE = 10
 REMOTE_DISTANCE = 20
+Links = Mapping[tuple[str, str], str]  # from one PCI address to another, as vendors name them: NV4, XGMI2, HCCS
 
 
 class Core(NamedTuple):
@@ -55,7 +56,7 @@ class Device(NamedTuple):
     location: Location
     selector: str  # the entry of a visibility variable that picks it
     model: str | None = None
-    physical_id: int | None = None  # the number of its device file, where rank tables go by that
+    physical_id: int | None = None  # its place on the board: an NPU's device file, a Gaudi's module
     part: int = 0  # its place among the partitions or chips of one card
     parts: int = 1
 
@@ -119,10 +120,16 @@ class Topology(NamedTuple):
     messages: tuple[Message, ...] = ()
     by_vendor: tuple[Accelerators, ...] = ()  # all that were found; the devices above are the first one's
     nccl_settings: tuple[tuple[str, str], ...] = ()  # from its configuration files, which the environment outranks
+    locality: str = "sysfs"  # or what has filled its gaps
+    links: Links | None = None  # None until they are asked for, which can take a vendor's tool
+    link_problem: str = ""  # why they are unknown
 
     @property
     def notes(self) -> tuple[str, ...]:
         return tuple(map(str, self.messages))
+
+    def link(self, one: Device, other: Device) -> str | None:
+        return (self.links or {}).get((one.location.pci or "", other.location.pci or ""))
 
     def nccl_setting(self, name: str, env: Mapping[str, str]) -> str:
         return env.get(name, dict(self.nccl_settings).get(name, ""))

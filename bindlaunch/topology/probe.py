@@ -25,7 +25,7 @@ def open_source(path: str | None) -> Source:
     return open_stored(path)
 
 
-def probe(source: Source, env: Mapping[str, str], vendor: str | None = None) -> Topology:
+def probe(source: Source, env: Mapping[str, str], vendor: str | None = None, locality: str | None = None) -> Topology:
     """Describe the machine. `env` holds the visibility variables; `vendor` decides between kinds of accelerator."""
     live = isinstance(source, LiveSource)
     notes = [] if live else list(map(warning, (source.read(NOTES) or "").splitlines()))
@@ -50,9 +50,12 @@ def probe(source: Source, env: Mapping[str, str], vendor: str | None = None) -> 
     by_vendor = find_accelerators(source, pci, env, vendor)
     cores, nics = read_cores(source, online, node_of), read_nics(source, pci)
     topology = Topology(cores, nodes, grant, nics=nics, messages=tuple(notes), by_vendor=by_vendor)
-    if any(found.devices for found in by_vendor):
-        from bindlaunch.topology.nccl import read_settings  # a launch without accelerators has no use for it
+    if locality or any(found.devices for found in by_vendor):
+        # A launch without accelerators has no use for these.
+        from bindlaunch.topology.locality import with_locality
+        from bindlaunch.topology.nccl import read_settings
 
+        topology = with_locality(topology, source, pci, env, locality)
         topology = topology._replace(nccl_settings=tuple(read_settings(source, env).items()))
     return with_vendor(topology, vendor)
 

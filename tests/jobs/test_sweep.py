@@ -54,7 +54,7 @@ def slots(machine, packing, **placement):
     [
         (Packing(99), {"nproc_per_node": 1}, list("01234567")),
         (Packing(2), {"nproc_per_node": 1}, ["0", "1"]),
-        (Packing(99), {"nproc_per_node": 3}, ["0,1,2", "3,4,5"]),
+        (Packing(99), {"nproc_per_node": 3}, ["0,1,2", "4,5,6"]),
         (Packing(99), {"nproc_per_node": 1, "devices_per_rank": 4}, ["0,1,2,3", "4,5,6,7"]),
         (Packing(99, per_device=2), {"nproc_per_node": 1, "devices": (6, 7)}, ["6", "7", "6", "7"]),
     ],

@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+import pynvml
+
 from bindlaunch.idlist import format_ids
 from bindlaunch.options.launch import LaunchOptions
 from bindlaunch.options.placement import Placement
@@ -128,8 +130,8 @@ class Machine:
     def source(self):
         return MemorySource({path: f"{text}\n".encode() for path, text in self.files.items()}, self.links)
 
-    def probe(self, vendor=None, **env):
-        return probe(self.source(), env, vendor)
+    def probe(self, vendor=None, locality=None, **env):
+        return probe(self.source(), env, vendor, locality and str(locality))
 
     def plan(self, ranks=None, env=None, **options):
         return plan_on(self.probe(**(env or {})), ranks, env, **options)
@@ -148,6 +150,33 @@ class Machine:
 def plan_on(topology, ranks=None, env=None, **options):
     wanted = settled(LaunchOptions(Placement(nproc_per_node=ranks, **options)), {})
     return plan(Observed(wanted, env or {}, Host(topology))).plan
+
+
+def stand_in_nvml(monkeypatch, gpus):
+    """Put the real pynvml's constants, and functions that answer from `gpus`, where the NVML program finds them."""
+    code = f"""
+import runpy, types
+real = runpy.run_path({pynvml.__file__!r})
+globals().update((name, value) for name, value in real.items() if name.startswith("NVML"))
+GPUS = {gpus!r}
+def nvmlInit(): pass
+def nvmlDeviceGetCount(): return len(GPUS)
+def nvmlDeviceGetHandleByIndex(index):
+    if isinstance(GPUS[index], int): raise NVMLError(GPUS[index])
+    return GPUS[index]
+def __getattr__(name):
+    if name not in {[name for name in dir(pynvml) if name.startswith("nvmlDeviceGet")]!r}: raise AttributeError(name)
+    def answer(gpu, *arguments):
+        try:
+            value = gpu[name[13:]][arguments[0]] if "NvLink" in name else gpu[name[13:]]
+        except LookupError:
+            raise NVMLError(NVML_ERROR_NOT_SUPPORTED) from None
+        return types.SimpleNamespace(busId=value) if name.endswith("PciInfo") else value
+    return answer
+"""
+    Path("library").mkdir(exist_ok=True)
+    Path("library/pynvml.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("library"))
 
 
 def cpus_of(plan):

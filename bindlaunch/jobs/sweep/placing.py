@@ -15,7 +15,7 @@ from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.messages import say
 from bindlaunch.notes import Notes
 from bindlaunch.options.launch import Program
-from bindlaunch.planning.host import Host, described_topology
+from bindlaunch.planning.host import Host, described_topology, linked
 from bindlaunch.planning.launch import Launch, with_commands
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan_side_by_side
@@ -30,6 +30,8 @@ def plan_sweep(sweep: Sweep, topology: Topology) -> Launch:
     options, running = sweep.launch, sweep.options.running
     if sweep.axes and not options.placement.nproc_per_node:  # with no axes, the one run's lone rank has every device
         options = options._replace(placement=options.placement._replace(nproc_per_node=1))
+    if options.placement.nproc_per_node not in (None, 1) or options.placement.devices_per_rank:
+        topology = linked(topology, options.machine)
     observed = observe(options, [expand_home(word) for word in sweep.command], Host(topology))
     launch = plan_side_by_side(observed, Packing(sweep.count, running.trials_per_device, running.parallel))
     notes = Notes(*launch.plan.messages)

@@ -9,10 +9,12 @@ from bindlaunch.notes import Message, warning
 from bindlaunch.topology.model import Accelerators, Topology
 from bindlaunch.topology.pci import VGA, Card, PciTree, bus_order
 from bindlaunch.topology.source import Source
-from bindlaunch.topology.vendors import ascend, kfd, nvidia
+from bindlaunch.topology.tools import ToolError
+from bindlaunch.topology.vendors import ascend, gaudi, intel, kfd, nvidia
 from bindlaunch.topology.vendors.model import Search, Vendor
 
-VENDORS = (nvidia.NVIDIA, kfd.AMD, kfd.HYGON, ascend.ASCEND)
+VENDORS = (nvidia.NVIDIA, kfd.AMD, kfd.HYGON, ascend.ASCEND, intel.INTEL, gaudi.GAUDI)
+BY_NAME = {vendor.name: vendor for vendor in VENDORS}
 VISIBILITY_VARIABLES = tuple(dict.fromkeys(name for vendor in VENDORS for name in vendor.visibility_variables))
 # Cards that a virtual machine or a display-only driver has taken.
 FOREIGN_DRIVERS = ("vfio-pci", "pci-stub", "nouveau", "radeon")
@@ -28,7 +30,8 @@ def find_accelerators(
     for vendor in VENDORS:
         own = [card for card in cards if card.vendor_id == vendor.pci_id]
         if wanted in (None, vendor.name) and (own or _shows_driver(source, vendor, device_files)):
-            results.append(vendor.discover(Search(vendor.name, source, pci, own, env))._replace(vendor=vendor.name))
+            search = Search(vendor.name, source, pci, own, env, is_named=wanted is not None)
+            results.append(vendor.discover(search)._replace(vendor=vendor.name))
     headless = {card.address for card in cards if card.pci_class != VGA}
 
     def merit(found: Accelerators) -> tuple[bool, bool, bool, int, bool]:
@@ -65,6 +68,17 @@ def with_vendor(topology: Topology, wanted: str | None) -> Topology:
         messages=(*(message for message in topology.messages if message not in outdated), *_notes(kept)),
         by_vendor=kept,
     )
+
+
+def with_links(topology: Topology, source: Source) -> Topology:
+    """Add the links between the devices. A plain launch has no use for them, and NVML can take seconds to tell."""
+    if topology.links is not None or len(topology.devices) < 2:
+        return topology
+    ask = BY_NAME[topology.devices[0].vendor].links
+    try:
+        return topology._replace(links=ask(source, topology.devices) if ask else {})
+    except ToolError as error:
+        return topology._replace(links={}, link_problem=f"the vendor's tool {error}")
 
 
 def _notes(ranked: tuple[Accelerators, ...]) -> tuple[Message, ...]:

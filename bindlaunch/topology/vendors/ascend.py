@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
+from collections.abc import Sequence
 
 from bindlaunch.idlist import numbered, whole_number
 from bindlaunch.notes import Message, warning
-from bindlaunch.topology.model import Accelerators, Device, Location, Runtime
+from bindlaunch.topology.model import Accelerators, Device, Links, Location, Runtime
 from bindlaunch.topology.pci import ACCELERATOR, VGA, Card
 from bindlaunch.topology.source import Source
 from bindlaunch.topology.tools import ToolError, ToolTimeoutError
@@ -126,6 +127,14 @@ def _add_affinities(search: Search, chips: list[Chip], locations: dict[str, Loca
                     locations[address] = locations[address]._replace(node=search.pci.node_holding(cpus))
 
 
+def links(source: Source, devices: Sequence[Device]) -> Links:
+    from bindlaunch.topology.matrix import links_among, read_matrix  # few launches ask for links
+
+    rows = read_matrix(source.output(["npu-smi", "info", "-t", "topo"]))
+    places = {f"{word}{each.physical_id}": each.location.pci for each in devices for word in ("NPU", "Phy-ID")}
+    return links_among([(address, cells) for name, (cells, _) in rows.items() if (address := places.get(name))])
+
+
 def _visible(value: str, count: int) -> list[int]:
     kept: list[int] = []
     for entry in value.split(","):
@@ -141,4 +150,4 @@ def _visible(value: str, count: int) -> list[int]:
     return kept
 
 
-ASCEND = Vendor("ascend", 0x19E5, ("davinci_manager",), (VARIABLE,), discover)
+ASCEND = Vendor("ascend", 0x19E5, ("davinci_manager",), (VARIABLE,), discover, links=links)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.idlist import numbered, whole_number
 from bindlaunch.notes import Message, warning
-from bindlaunch.topology.model import Accelerators, Device, Runtime
+from bindlaunch.topology.model import Accelerators, Device, Links, Runtime
 from bindlaunch.topology.pci import DEVICES, VGA, Card
 from bindlaunch.topology.source import Source
 from bindlaunch.topology.vendors.model import Search, Vendor
@@ -18,6 +18,7 @@ PCI_IDS = {"amd": 0x1002, "hygon": 0x1D94}
 NODES = "sys/class/kfd/kfd/topology/nodes"
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 WHEN_BOUND = (("HSA_OVERRIDE_CPU_AFFINITY_DEBUG", "0"),)  # ROCr would give its own threads every CPU
+XGMI, XGMI_LINK_MB_S = 11, 50_000
 SERVER_VGA_CHIPS = (0x4752, 0x5159, 0x515E)  # Rage XL, Radeon 7000, ES1000
 # The GPUs built into Ryzen processors, by KFD's gfx_target_version and by PCI device id
 INTEGRATED_TARGETS = (90002, 90009, 90012, 100303, 100305, 100306, 100307, 110003, 110500, 110501, 110502, 110503)
@@ -89,19 +90,39 @@ def _from_bus(source: Source, card: Card) -> Gpu:
     return Gpu(card.address, card.device_id, card.vendor_id, None, opens, card.device_id in INTEGRATED_CHIPS)
 
 
+def _properties(source: Source, folder: str) -> dict[str, int]:
+    lines = (source.read(f"{folder}/properties") or "").splitlines()
+    return {key: whole_number(value.strip()) or 0 for key, _, value in (line.partition(" ") for line in lines)}
+
+
+def _address(fields: Mapping[str, int], known: Collection[str | None]) -> str:
+    location = fields.get("location_id", 0)
+    slot = f"{fields.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}"
+    # A partition has its number where a PCI function's would be.
+    return address if (address := f"{slot}.{location & 7}") in known else f"{slot}.0"
+
+
+def links(source: Source, devices: Sequence[Device]) -> Links:
+    """Name each xGMI path by how many links wide it is. One that leads over another GPU has no bandwidth, or number."""
+    known = {device.location.pci for device in devices}
+    nodes = {node: _properties(source, f"{NODES}/{node}") for node in numbered(source.names(NODES))}
+    addresses = {node: _address(fields, known) for node, fields in nodes.items() if fields.get("simd_count")}
+    found = {}
+    for node, address in addresses.items():
+        for folder in (f"{NODES}/{node}/p2p_links", f"{NODES}/{node}/io_links"):
+            for link in (_properties(source, f"{folder}/{number}") for number in numbered(source.names(folder))):
+                if link.get("type") == XGMI and (peer := addresses.get(link.get("node_to", -1), address)) != address:
+                    found[address, peer] = f"XGMI{round(link.get('max_bandwidth', 0) / XGMI_LINK_MB_S) or ''}"
+    return found
+
+
 def _from_kfd(search: Search) -> list[Gpu]:
     source, gpus = search.source, []
     for node in numbered(source.names(NODES)):
-        lines = (source.read(f"{NODES}/{node}/properties") or "").splitlines()
-        fields = {key: whole_number(value.strip()) or 0 for key, _, value in (line.partition(" ") for line in lines)}
+        fields = _properties(source, f"{NODES}/{node}")
         if not fields.get("simd_count"):
             continue
-        location = fields.get("location_id", 0)
-        slot = f"{fields.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}"
-        # A partition has its number where a PCI function's would be.
-        address = f"{slot}.{location & 7}"
-        if not any(card.address == address for card in search.cards):
-            address = f"{slot}.0"
+        address = _address(fields, {card.address for card in search.cards})
         unique_id, minor = fields.get("unique_id"), fields.get("drm_render_minor")
         integrated = bool(fields.get("cpu_cores_count")) or fields.get("gfx_target_version") in INTEGRATED_TARGETS
         gpus.append(
@@ -159,5 +180,5 @@ def _hip_filter(value: str, uuids: list[str | None]) -> list[int]:
     return kept
 
 
-AMD = Vendor("amd", PCI_IDS["amd"], ("kfd",), (ROCR, HIP, CUDA), discover)
-HYGON = Vendor("hygon", PCI_IDS["hygon"], ("mkfd",), (ROCR, HIP, CUDA), discover)
+AMD = Vendor("amd", PCI_IDS["amd"], ("kfd",), (ROCR, HIP, CUDA), discover, links=links)
+HYGON = Vendor("hygon", PCI_IDS["hygon"], ("mkfd",), (ROCR, HIP, CUDA), discover, links=links)

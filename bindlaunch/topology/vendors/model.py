@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from bindlaunch.topology.model import Accelerators
+from bindlaunch.topology.model import Accelerators, Device, Links
 from bindlaunch.topology.pci import Card, PciTree
 from bindlaunch.topology.source import Source
 
@@ -16,6 +16,7 @@ class Search(NamedTuple):
     pci: PciTree
     cards: Sequence[Card]  # this vendor's, in bus order
     env: Mapping[str, str]
+    is_named: bool = False  # by --vendor
 
 
 class Vendor(NamedTuple):
@@ -25,3 +26,6 @@ class Vendor(NamedTuple):
     visibility_variables: tuple[str, ...]  # all that its runtime reads
     discover: Callable[[Search], Accelerators]
     release_file: str = ""  # shows a board whose accelerator is on no bus
+    # These may run a tool, and raise ToolError.
+    links: Callable[[Source, Sequence[Device]], Links] | None = None
+    near_nodes: Callable[[Source], Mapping[str, frozenset[int]]] | None = None  # by PCI address

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import counted
 from bindlaunch.idlist import numbered, whole_number
 from bindlaunch.notes import Message, warning
-from bindlaunch.topology.model import Accelerators, Device, Runtime
+from bindlaunch.topology.model import Accelerators, Device, Links, Runtime
 from bindlaunch.topology.pci import GPU_3D, VGA, bus_order, normal_address
 from bindlaunch.topology.source import Source
 from bindlaunch.topology.tools import ToolError
@@ -122,11 +123,35 @@ def _instance_of(source: Source, gpu: Gpu, entry: str) -> tuple[int, int]:
     return (instances.index(wanted), len(instances)) if wanted in instances else (0, 1)
 
 
-def ask_nvml(source: Source) -> list[Gpu]:
+def _nvml(source: Source, *question: str) -> list[list[str]]:
     script = os.path.join(os.path.dirname(__file__), "nvml.py")
+    answer = source.output(["nvml", *question], [sys.executable, script, *question])
+    return [line.split("\t") for line in answer.splitlines()]
+
+
+def _answers(source: Source, question: str) -> dict[str, list[str]]:
+    return {normal_address(address) or address: fields for address, *fields in _nvml(source, question)}
+
+
+def near_nodes(source: Source) -> dict[str, frozenset[int]]:
+    return {address: frozenset(numbered(nodes)) for address, nodes in _answers(source, "nodes").items()}
+
+
+def links(source: Source, devices: Sequence[Device]) -> Links:
+    """Count the NVLinks of each pair: their own, or as many as both have to the switches."""
+    peers = {gpu: [normal_address(end) or end for end in ends] for gpu, ends in _answers(source, "links").items()}
+    return {
+        (one, other): f"NV{count}"
+        for one, ours in peers.items()
+        for other, theirs in peers.items()
+        if one != other and (count := ours.count(other) or min(ours.count("switch"), theirs.count("switch")))
+    }
+
+
+def ask_nvml(source: Source) -> list[Gpu]:
     gpus = []
-    for line in source.output(["nvml"], [sys.executable, script]).splitlines():
-        if len(fields := line.split("\t")) >= 3:
+    for fields in _nvml(source):
+        if len(fields) >= 3:
             address = normal_address(fields[0])
             minor = _from_procfs(source, address).minor if address else None
             gpus.append(Gpu(address, fields[1], fields[2], minor, slices=tuple(fields[3:])))
@@ -182,4 +207,4 @@ def _match(entry: str, gpus: list[Gpu]) -> tuple[int | str, Gpu, int] | None:
     return (position, gpus[position], 0) if position < len(gpus) else None
 
 
-NVIDIA = Vendor("nvidia", 0x10DE, ("nvidiactl", "dxg"), (VARIABLE,), discover, TEGRA_RELEASE)
+NVIDIA = Vendor("nvidia", 0x10DE, ("nvidiactl", "dxg"), (VARIABLE,), discover, TEGRA_RELEASE, links, near_nodes)

@@ -1,4 +1,4 @@
-"""Print a line for each GPU that NVML lets us use: address, UUID, model, then the UUIDs of its MIG devices.
+"""Print a line for each GPU that NVML lets us use: its address, then the answer to the question in our argument.
 
 This runs as a program of its own, because a call into a sick driver cannot be interrupted.
 """
@@ -7,31 +7,57 @@ from __future__ import annotations
 
 import contextlib
 import sys
+from collections.abc import Iterator
+from typing import Any
+
+NODE_WORDS = 16
 
 
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value
+def identity(nvml: Any, gpu: object) -> Iterator[object]:
+    """UUID, model, then the UUIDs of its MIG devices."""
+    yield from (nvml.nvmlDeviceGetUUID(gpu), nvml.nvmlDeviceGetName(gpu))
+    with contextlib.suppress(nvml.NVMLError):
+        for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
+            with contextlib.suppress(nvml.NVMLError):
+                yield nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot))
 
 
-def main() -> None:
+def nodes(nvml: Any, gpu: object) -> Iterator[object]:
+    """The NUMA nodes whose memory is nearest."""
+    with contextlib.suppress(nvml.NVMLError):
+        words = nvml.nvmlDeviceGetMemoryAffinity(gpu, NODE_WORDS, nvml.NVML_AFFINITY_SCOPE_NODE)
+        yield from (64 * place + bit for place, word in enumerate(words) for bit in range(64) if word >> bit & 1)
+
+
+def links(nvml: Any, gpu: object) -> Iterator[object]:
+    """The other end of each NVLink that is up. A switch may have no address."""
+    for link in range(nvml.NVML_NVLINK_MAX_LINKS):
+        with contextlib.suppress(nvml.NVMLError):
+            if nvml.nvmlDeviceGetNvLinkState(gpu, link):
+                is_switch = False
+                with contextlib.suppress(nvml.NVMLError):  # old drivers cannot tell
+                    is_switch = (
+                        nvml.nvmlDeviceGetNvLinkRemoteDeviceType(gpu, link) == nvml.NVML_NVLINK_DEVICE_TYPE_SWITCH
+                    )
+                yield "switch" if is_switch else nvml.nvmlDeviceGetNvLinkRemotePciInfo(gpu, link).busId
+
+
+def main(question: str = "identity") -> None:
     import pynvml as nvml
 
+    ask = {each.__name__: each for each in (identity, nodes, links)}[question]
     nvml.nvmlInit()
     for index in range(nvml.nvmlDeviceGetCount()):
         try:
             gpu = nvml.nvmlDeviceGetHandleByIndex(index)
         except nvml.NVMLError:  # the count includes GPUs that we may not open
             continue
-        fields = [nvml.nvmlDeviceGetPciInfo(gpu).busId, nvml.nvmlDeviceGetUUID(gpu), nvml.nvmlDeviceGetName(gpu)]
-        with contextlib.suppress(nvml.NVMLError):
-            for slot in range(nvml.nvmlDeviceGetMaxMigDeviceCount(gpu)):
-                with contextlib.suppress(nvml.NVMLError):
-                    fields.append(nvml.nvmlDeviceGetUUID(nvml.nvmlDeviceGetMigDeviceHandleByIndex(gpu, slot)))
-        print(*map(_text, fields), sep="\t")
+        fields = [nvml.nvmlDeviceGetPciInfo(gpu).busId, *ask(nvml, gpu)]
+        print(*(field.decode() if isinstance(field, bytes) else field for field in fields), sep="\t")
 
 
 if __name__ == "__main__":
     try:
-        main()
+        main(*sys.argv[1:])
     except Exception as error:
         sys.exit(str(error))
