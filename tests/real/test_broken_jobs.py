@@ -25,3 +25,9 @@ def report():
 def test_the_report_names_the_rank_that_broke(jobs, kind, status, verdict):
     assert jobs.run("--label", *JOB, kind) == status
     assert report().startswith("rank 1 ") and verdict in report() and "guess" not in report(), read("err")
+
+
+@pytest.mark.long
+def test_a_loop_of_warnings_is_caught_and_its_rank_is_named(jobs):
+    assert jobs.run("--progress", "^step", "--start-timeout", "1m", "--hang-timeout", 3, *JOB, "warning-loop") == 124
+    assert "matches --progress for 3 s" in report() and "suspect: rank 1 " in report(), report()
