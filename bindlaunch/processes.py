@@ -58,9 +58,10 @@ def proc_is_ours() -> bool:
         return False
 
 
-def ancestors() -> Iterator[int]:
-    """Yield our parent, its parent and so on."""
-    pid = os.getppid() if proc_is_ours() else 0
+def ancestors(of: int) -> Iterator[int]:
+    """Yield the process's parent, its parent and so on."""
+    process = describe(of) if proc_is_ours() else None
+    pid = process.parent if process else 0
     while pid > 0 and (process := describe(pid)):
         yield pid
         pid = process.parent

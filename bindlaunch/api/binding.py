@@ -6,13 +6,12 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Sequence
 
-from bindlaunch import processes
 from bindlaunch.context.model import LOOPBACK, MAX_LOCAL_RANKS, Task
-from bindlaunch.errors import InputError, LaunchError
+from bindlaunch.errors import InputError
 from bindlaunch.idlist import format_ids
 from bindlaunch.launch.process import kernel
+from bindlaunch.launch.process.binding import bind_threads
 from bindlaunch.messages import say
 from bindlaunch.options import values
 from bindlaunch.options.declaration import (
@@ -74,7 +73,7 @@ def bind(local_rank: int | None = None, local_size: int | None = None, **options
     (rank,) = launch.plan.ranks
     changes = {name: rank.env[name] for name in _BINDING_VARIABLES if name in rank.env}
     before = {"cpus": sorted(os.sched_getaffinity(0)), "env": {name: os.environ.get(name) for name in changes}}
-    _bind_threads(rank.cpus)
+    bind_threads(os.getpid(), rank.cpus)
     if rank.memory.policy != "off":
         kernel.memory_policy_setter(*rank.memory)()
         with contextlib.suppress(OSError):  # pages that cannot move still work where they are
@@ -97,26 +96,7 @@ def _undo_binding() -> None:
     """Start again from what the first call found: a rank that was spawned by a bound one has inherited its share."""
     if BEFORE_BINDING in os.environ and format_ids(os.sched_getaffinity(0)) == os.environ.get(PLANNED_CPUS):
         before = json.loads(os.environ.pop(BEFORE_BINDING))
-        _bind_threads(before["cpus"])
+        bind_threads(os.getpid(), before["cpus"])
         for name, value in before["env"].items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})
-
-
-def _bind_threads(cpus: Sequence[int]) -> None:
-    """Go on until no new thread turns up: one that is not bound yet may be starting another."""
-    done: set[int] = set()
-    for _ in range(100):
-        found = {0, *(processes.threads(os.getpid()) if processes.proc_is_ours() else ())} - done
-        if not found:
-            return
-        for thread in found:
-            try:
-                os.sched_setaffinity(thread, cpus)
-            except ProcessLookupError:
-                continue
-            except OSError as error:
-                raise LaunchError(
-                    f"cannot bind to CPUs {format_ids(cpus)}: {error.strerror}", remedy="is it forbidden here?"
-                ) from error
-        done |= found

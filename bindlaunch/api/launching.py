@@ -83,7 +83,11 @@ def run(plan: Plan, **options: object) -> int:
     if not isinstance(plan, Plan):
         raise InputError("run takes a plan", remedy="make one with make_plan(command)")
     supervision = settled_supervision(read(Supervision, as_given(options, _RUN_OPTIONS)), os.environ)
-    check_supervision(supervision, int(plan.ranks[0].env["LOCAL_WORLD_SIZE"]), plan.world_size > len(plan.ranks))
+    check_supervision(
+        supervision,
+        int(plan.ranks[0].env.get("LOCAL_WORLD_SIZE", 1)),
+        plan.world_size > len(plan.following.workers if plan.following else plan.ranks),
+    )
     if not plan.ranks[0].argv:
         raise InputError("this plan has no command", remedy="give make_plan one")
     if foreign := {cpu for rank in plan.ranks for cpu in rank.cpus} - live_grant().cpuset:

@@ -22,7 +22,7 @@ def devices(subject: Subject) -> Values:
         **_yielding(subject, dict(runtime.defaults)),
         **_yielding(subject, {} if subject.options.placement.cpu == "off" else dict(runtime.when_bound)),
         **dict.fromkeys(runtime.visibility_variables if selection else (), selection),
-        **{theirs: rank.env[ours] for theirs, ours in runtime.synonyms},
+        **{theirs: rank.env[ours] for theirs, ours in runtime.synonyms if ours in rank.env},
     }
 
 

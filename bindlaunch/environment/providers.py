@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from bindlaunch.environment import ascend, binding, frameworks, job, supervision, user
 from bindlaunch.environment.subject import Provider, Subject
@@ -28,12 +28,23 @@ PROVIDERS: tuple[Provider, ...] = (
     frameworks.lightning,
     user.variables,
 )
+# Under --follow the target is no rank, and its workers get their numbers from it.
+OF_A_FOLLOWED_TARGET: tuple[Provider, ...] = (
+    job.trial,
+    job.python_path,
+    supervision.first_attempt,
+    binding.devices,
+    binding.adapters,
+    ascend.hccl,
+    user.variables,
+)
+OF_A_WORKER: tuple[Provider, ...] = (binding.adapters, binding.threads, binding.audit)
 
 
-def variables(subject: Subject) -> Mapping[str, str]:
+def variables(subject: Subject, providers: Sequence[Provider] = PROVIDERS) -> Mapping[str, str]:
     env: dict[str, str] = {}
     subject = subject._replace(rank=subject.rank._replace(env=env))
-    for provider in PROVIDERS:
+    for provider in providers:
         for name, value in provider(subject).items():
             if value is None:
                 env.pop(name, None)

@@ -10,7 +10,8 @@ RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
 
 
 def first_attempt(subject: Subject) -> Values:
-    return attempt_variables(subject.rank, subject.options.supervision, None if subject.job.under_torchrun else 0)
+    is_ours_to_count = not (subject.job.under_torchrun or subject.options.program.follow)
+    return attempt_variables(subject.rank, subject.options.supervision, 0 if is_ours_to_count else None)
 
 
 def attempt_variables(

@@ -17,6 +17,7 @@ class Program(NamedTuple):
     local_rank_arg: Annotated[
         Optional[str], Option("STYLE", "pass --local-rank=N (dash) or --local_rank=N (underscore)", v.local_rank_option)
     ] = None
+    follow: Annotated[bool, Option(help="start TARGET once, and bind the workers that it starts")] = False
     framework: Annotated[
         Optional[Literal["pytorch", "jax", "tensorflow", "lightning"]], Option("NAME", "set its variables: {choices}")
     ] = None
@@ -93,7 +94,7 @@ class LaunchOptions(NamedTuple):
     def needs_supervisor(self) -> bool:
         """Say whether they ask for something that a rank which replaces us could not have."""
         supervised = any(value for _, value in chosen(self.supervision._replace(ulimit=())))
-        return supervised or bool(self.folders.rank_dir) or self.ascend.msrun
+        return supervised or bool(self.folders.rank_dir) or self.ascend.msrun or self.program.follow
 
 
 WITHOUT_WAITING = given_by(Ascend(rank_table_timeout=0))  # the default of those who only look

@@ -131,7 +131,7 @@ def _is_shown_own_devices(task: Task, process: Process, topology: Topology) -> b
 
 
 def _ancestors() -> Iterator[Ancestor]:
-    for pid in processes.ancestors():
+    for pid in processes.ancestors(os.getpid()):
         try:
             cpus = frozenset(os.sched_getaffinity(pid))
         except OSError:

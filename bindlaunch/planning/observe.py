@@ -13,6 +13,7 @@ from bindlaunch.options.launch import LaunchOptions, Program
 from bindlaunch.options.placement import BindMap, Placement
 from bindlaunch.options.rules import settled
 from bindlaunch.planning.accelerate import warn_of_bypassed_configuration
+from bindlaunch.planning.follow import is_a_launcher, with_follow
 from bindlaunch.planning.host import Host, inherited_table, linked
 from bindlaunch.planning.platform import with_place
 from bindlaunch.planning.target import Target, find_target
@@ -42,6 +43,9 @@ class Observed(NamedTuple):
 
 
 def observe(options: LaunchOptions, words: Sequence[str], host: Host) -> Observed:
+    options = with_follow(options, words, host.role)
+    if options.program.follow:  # what a platform says is meant for the target
+        host = host._replace(platform=None)
     env, needs_supervisor = dict(os.environ), options.needs_supervisor
     notes = Notes()
     options, hosts = with_place(options, host, notes)
@@ -50,7 +54,7 @@ def observe(options: LaunchOptions, words: Sequence[str], host: Host) -> Observe
         host = host._replace(topology=linked(host.topology, options.machine))
     options = options._replace(placement=_with_maps(options.placement), program=_with_env_files(options.program))
     target = find_target(words, options, env)
-    if not options.program.framework:
+    if not (options.program.framework or is_a_launcher(words, options)):
         warn_of_bypassed_configuration(target, env, notes)
     return Observed(options, env, host, target, _table(options, env, host), needs_supervisor, hosts, tuple(notes))
 

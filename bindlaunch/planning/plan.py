@@ -10,7 +10,7 @@ from bindlaunch.notes import Notes
 from bindlaunch.options.placement import Placement
 from bindlaunch.planning.host import inherited_table
 from bindlaunch.planning.job import number_job, shared_folder
-from bindlaunch.planning.launch import Launch, with_commands
+from bindlaunch.planning.launch import Launch, followed, with_commands
 from bindlaunch.planning.master import place_in_step
 from bindlaunch.planning.observe import Observed
 from bindlaunch.policies.devices import job_devices
@@ -33,7 +33,8 @@ def plan(observed: Observed) -> Launch:
         job = job._replace(hosts=_hosts(observed, job))
     if job.master.mpi_size and not job.master.address:
         notes.remark("MASTER_ADDR and MASTER_PORT are agreed through MPI when the job starts")
-    return _launch(observed, job, own, _place(observed, job, own, notes), notes)
+    placed = followed(_placed(observed, job, _place(observed, job, own, notes), notes), observed, job)
+    return Launch(observed, job, own, with_commands(placed, observed, job))
 
 
 def plan_side_by_side(observed: Observed, packing: Packing) -> Launch:
@@ -41,7 +42,8 @@ def plan_side_by_side(observed: Observed, packing: Packing) -> Launch:
     notes = _first_notes(observed)
     slots = plan_slots(observed.host.topology, observed.options.placement, packing, observed.env, notes)
     job = Job(tuple(range(len(slots[0]))), len(slots[0]))
-    return _launch(observed, job, None, [rank for slot in slots for rank in slot], notes)
+    placed = _placed(observed, job, [rank for slot in slots for rank in slot], notes)
+    return Launch(observed, job, None, with_commands(placed, observed, job))
 
 
 def _first_notes(observed: Observed) -> Notes:
@@ -89,9 +91,9 @@ def _place(observed: Observed, job: Job, own: Task | None, notes: Notes) -> list
     return [rank for rank in ranks if not own or rank.local_rank == own.local_rank]
 
 
-def _launch(observed: Observed, job: Job, own: Task | None, ranks: list[RankPlan], notes: Notes) -> Launch:
+def _placed(observed: Observed, job: Job, ranks: list[RankPlan], notes: Notes) -> Plan:
     options, table = observed.options, observed.table
-    placed = Plan(
+    return Plan(
         tuple(ranks),
         job.world_size,
         job.nnodes,
@@ -101,7 +103,6 @@ def _launch(observed: Observed, job: Job, own: Task | None, ranks: list[RankPlan
         files=((table.real_path, table.unwritten_text),) if table and table.unwritten_text else (),
         stage=options.folders.stage,
     )
-    return Launch(observed, job, own, with_commands(placed, observed, job))
 
 
 def _msrun_scheduler(ranks: list[RankPlan]) -> RankPlan:

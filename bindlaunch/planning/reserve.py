@@ -33,6 +33,9 @@ def reserve(launch: Launch) -> Launch:
 
 def made_ready(plan: Plan, memory_was_asked_for: bool) -> Plan:
     """The part that needs nothing but the plan, wherever that was made."""
+    if plan.following:
+        tried = feasible(plan._replace(ranks=plan.following.workers), memory_was_asked_for)
+        plan = plan._replace(following=plan.following._replace(workers=tried.ranks), messages=tried.messages)
     plan = feasible(plan, memory_was_asked_for)
     for path, text in plan.files:
         userfile.replace(path, text)

@@ -17,6 +17,7 @@ def plan_document(plan: Plan) -> dict[str, Any]:
         "world_size": plan.world_size,
         "binder": plan.binder,
         "ranks": [_rank_document(rank) for rank in plan.ranks],
+        "workers": [_rank_document(worker) for worker in plan.following.workers] if plan.following else [],
         "helpers": [
             {"name": helper.name, "env": dict(helper.env), "argv": list(helper.argv)} for helper in plan.helpers
         ],

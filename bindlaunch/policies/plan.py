@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from bindlaunch.notes import Message
+from bindlaunch.options.launch import LaunchOptions
 from bindlaunch.options.placement import Binder, MemoryPolicy
-from bindlaunch.topology.model import Device, Nic
+from bindlaunch.topology.model import Device, Nic, Topology
 
 PLANNED_CPUS, PLANNED_DEVICES = "BINDLAUNCH_CPUS", "BINDLAUNCH_DEVICES"  # what `check` holds a rank to
 BEFORE_BINDING = "BINDLAUNCH_BEFORE_BINDING"  # set by a process that has bound itself
@@ -59,6 +60,14 @@ class RankPlan(NamedTuple):
         return self.helper or f"rank {self.rank}"
 
 
+class Following(NamedTuple):
+    """What is needed to place the workers that a plan's one process will start."""
+
+    workers: tuple[RankPlan, ...]  # as many as are expected
+    area: Topology  # their part of the machine, for another number
+    options: LaunchOptions
+
+
 class Plan(NamedTuple):
     ranks: tuple[RankPlan, ...]
     world_size: int
@@ -68,6 +77,7 @@ class Plan(NamedTuple):
     helpers: tuple[RankPlan, ...] = ()
     files: tuple[tuple[str, str], ...] = ()  # the path and text of each that has to be written before it starts
     stage: tuple[str, ...] = ()  # the patterns of the files to copy into each rank's folder
+    following: Following | None = None
 
     @property
     def warnings(self) -> tuple[str, ...]:

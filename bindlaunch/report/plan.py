@@ -12,7 +12,7 @@ from bindlaunch.report.columns import printable, table
 
 
 def plan_table(plan: Plan, heading: bool = True) -> str:
-    ranks = plan.ranks
+    ranks = plan.following.workers if plan.following else plan.ranks
     columns = {
         "RANK": [str(rank.rank) for rank in ranks],
         "LOCAL": [str(rank.local_rank) for rank in ranks] if plan.nnodes > 1 else [],

@@ -16,7 +16,7 @@ from bindlaunch.messages import say
 from bindlaunch.notes import Notes
 from bindlaunch.options.launch import Program
 from bindlaunch.planning.host import Host, described_topology, linked
-from bindlaunch.planning.launch import Launch, with_commands
+from bindlaunch.planning.launch import Launch, followed, with_commands
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan_side_by_side
 from bindlaunch.planning.target import is_script
@@ -56,7 +56,8 @@ class Placer:
             trial=TrialPlace(trial.id, folder, os.path.join(folder, self._options.results.metrics_file)),
         )
         numbered = tuple(rank._replace(rank=rank.local_rank) for rank in slot)
-        plan, ranks = with_commands(self.whole._replace(ranks=numbered), self._observed, job), []
+        placed = followed(self.whole._replace(ranks=numbered), self._observed, job)
+        plan, ranks = with_commands(placed, self._observed, job), []
         for rank in plan.ranks:
             words = self._words.of(trial, self._arguments, rank, len(slot))
             ranks.append(rank._replace(argv=(*rank.argv, *map(expand_home, words))))

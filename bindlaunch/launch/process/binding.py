@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import errno
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
+from bindlaunch import processes
 from bindlaunch.errors import LaunchError
 from bindlaunch.idlist import format_ids
 from bindlaunch.launch.process import kernel
@@ -25,6 +26,25 @@ def binding_calls(rank: RankPlan, binder: Binder) -> list[Callable[[], object]]:
     if binder != "numactl" and rank.memory.policy != "off":
         calls.append(kernel.memory_policy_setter(*rank.memory))
     return calls
+
+
+def bind_threads(pid: int, cpus: Sequence[int]) -> None:
+    """Bind a process that runs already. Go on until no new thread turns up: an unbound one may be starting another."""
+    done: set[int] = set()
+    for _ in range(100):
+        found = {pid, *(processes.threads(pid) if processes.proc_is_ours() else ())} - done
+        if not found:
+            return
+        for thread in found:
+            try:
+                os.sched_setaffinity(thread, cpus)
+            except ProcessLookupError:
+                continue
+            except OSError as error:
+                raise LaunchError(
+                    f"cannot bind to CPUs {format_ids(cpus)}: {error.strerror}", remedy="is it forbidden here?"
+                ) from error
+        done |= found
 
 
 def feasible(plan: Plan, memory_was_asked_for: bool) -> Plan:

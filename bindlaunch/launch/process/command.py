@@ -23,6 +23,7 @@ from bindlaunch.policies.plan import RankPlan
 def inherited_environment() -> dict[str, str]:
     """Return our variables without the one that Python adds for itself under the C locale."""
     env = dict(os.environ)
+    env.pop("BINDLAUNCH_FOLLOW", None)  # within a followed job, our ranks are ours to bind
     if env.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8") and (at_start := processes.environment(os.getpid())):
         del env["LC_CTYPE"]
         env.update({name: at_start[name] for name in at_start.keys() & {"LC_CTYPE"}})

@@ -57,9 +57,18 @@ def _ready(function: Callable[..., int], *arguments: object) -> Callable[[], int
 
 def memory_policy_setter(policy: str, nodes: Collection[int]) -> Callable[[], int]:
     """Return what sets the policy of the calling thread, which its children and the program that it execs inherit."""
+    return _system_call("set_mempolicy", *_policy_arguments(policy, nodes))
+
+
+def memory_policy_words(policy: str, nodes: Collection[int]) -> list[int]:
+    """Return the same call as numbers, for another process to make: its own, the mode, the bits, and the mask."""
+    mode, mask, bits = _policy_arguments(policy, nodes)
+    return [SYSTEM_CALLS[os.uname().machine]["set_mempolicy"], mode, bits, *mask]
+
+
+def _policy_arguments(policy: str, nodes: Collection[int]) -> tuple[int, ctypes.Array[ctypes.c_ulong], int]:
     mode = PREFERRED_MANY if policy == "preferred" and len(nodes) > 1 else MODES[policy]
-    # The kernel reads one bit fewer than it is told.
-    return _system_call("set_mempolicy", mode, _bit_mask(() if policy == "local" else nodes), MAX_NODES + 1)
+    return mode, _bit_mask(() if policy == "local" else nodes), MAX_NODES + 1  # the kernel reads one bit fewer
 
 
 def try_memory_policy(policy: str, nodes: Collection[int]) -> None:

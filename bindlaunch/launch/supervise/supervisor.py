@@ -64,6 +64,12 @@ class Supervisor:
         self._limits = [*filter(None, [self._output.restore_limits]), *lowering_calls(supervision.ulimit)]
         self._oom, self._error_files = oom, ErrorFiles()
         self._workers: list[Worker] = []  # of this attempt
+        self._follower = None
+        if plan.following:
+            from bindlaunch.launch.follow.follower import Follower  # it brings socket
+
+            env = {**self._inherited, **plan.ranks[0].env}
+            self._follower = Follower(plan.following, self._loop, env, self._output.say)
 
     def run(self) -> int:
         """Run the job, with its restarts, and return its exit status."""
@@ -166,7 +172,9 @@ class Supervisor:
     def _start(self, rank: RankPlan, attempt: int, forker: Forker) -> None:
         error_file = self._error_files.path(rank, attempt, self._output.rank_folder(rank, attempt))
         own = attempt_variables(rank, self._supervision, attempt if RESTART_COUNT in rank.env else None, error_file)
-        env = with_debugger({**self._inherited, **rank.env, **own})
+        env = with_debugger(
+            {**self._inherited, **rank.env, **own, **(self._follower.begin_attempt() if self._follower else {})}
+        )
         command = RankCommand(rank, self._plan.binder, env)
         try:
             with self._output.streams(rank, attempt, env) as pipes:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from bindlaunch.idlist import numbered, whole_number
 from bindlaunch.notes import Message, warning
@@ -16,8 +16,15 @@ from bindlaunch.topology.model import Accelerators, Device, Links, Location, Run
 from bindlaunch.topology.pci import ACCELERATOR, VGA, Card
 from bindlaunch.topology.source import Source
 from bindlaunch.topology.tools import ToolError, ToolTimeoutError
-from bindlaunch.topology.vendors.model import Search, Vendor
-from bindlaunch.topology.vendors.npu_smi import Chip, parse_affinities, parse_board, parse_info, parse_mapping
+from bindlaunch.topology.vendors.model import Search, Use, Vendor
+from bindlaunch.topology.vendors.npu_smi import (
+    Chip,
+    parse_affinities,
+    parse_board,
+    parse_info,
+    parse_mapping,
+    parse_processes,
+)
 from bindlaunch.topology.vendors.visibility import cut_short
 
 VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
@@ -150,4 +157,10 @@ def _visible(value: str, count: int) -> list[int]:
     return kept
 
 
-ASCEND = Vendor("ascend", 0x19E5, ("davinci_manager",), (VARIABLE,), discover, links=links)
+def users(source: Source) -> Iterator[Use]:
+    text = source.output(["npu-smi", "info"])
+    addresses = {(chip.card, chip.chip): chip.address or "" for chip in parse_info(text)}
+    return ((pid, addresses.get((card, chip), ""), memory) for card, chip, pid, memory in parse_processes(text))
+
+
+ASCEND = Vendor("ascend", 0x19E5, ("davinci_manager",), (VARIABLE,), discover, links=links, users=users)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.idlist import numbered, whole_number
@@ -11,11 +11,12 @@ from bindlaunch.notes import Message, warning
 from bindlaunch.topology.model import Accelerators, Device, Links, Runtime
 from bindlaunch.topology.pci import DEVICES, VGA, Card
 from bindlaunch.topology.source import Source
-from bindlaunch.topology.vendors.model import Search, Vendor
+from bindlaunch.topology.vendors.model import Search, Use, Vendor
 from bindlaunch.topology.vendors.visibility import by_uuid, cut_short
 
 PCI_IDS = {"amd": 0x1002, "hygon": 0x1D94}
 NODES = "sys/class/kfd/kfd/topology/nodes"
+PROCESSES = "sys/class/kfd/kfd/proc"
 ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 WHEN_BOUND = (("HSA_OVERRIDE_CPU_AFFINITY_DEBUG", "0"),)  # ROCr would give its own threads every CPU
 XGMI, XGMI_LINK_MB_S = 11, 50_000
@@ -180,5 +181,13 @@ def _hip_filter(value: str, uuids: list[str | None]) -> list[int]:
     return kept
 
 
-AMD = Vendor("amd", PCI_IDS["amd"], ("kfd",), (ROCR, HIP, CUDA), discover, links=links)
-HYGON = Vendor("hygon", PCI_IDS["hygon"], ("mkfd",), (ROCR, HIP, CUDA), discover, links=links)
+def users(source: Source) -> Iterator[Use]:
+    for node in numbered(source.names(NODES)):
+        gpu_id, fields = source.read(f"{NODES}/{node}/gpu_id"), _properties(source, f"{NODES}/{node}")
+        for pid in numbered(source.names(PROCESSES)):
+            if memory := source.integer(f"{PROCESSES}/{pid}/vram_{gpu_id}"):
+                yield pid, _address(fields, source.names(DEVICES)), memory
+
+
+AMD = Vendor("amd", PCI_IDS["amd"], ("kfd",), (ROCR, HIP, CUDA), discover, links=links, users=users)
+HYGON = Vendor("hygon", PCI_IDS["hygon"], ("mkfd",), (ROCR, HIP, CUDA), discover, links=links, users=users)

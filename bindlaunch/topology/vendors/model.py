@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.topology.model import Accelerators, Device, Links
 from bindlaunch.topology.pci import Card, PciTree
 from bindlaunch.topology.source import Source
+
+Use = tuple[int, str, int]  # a pid, the address of a device, and how much memory it has there
 
 
 class Search(NamedTuple):
@@ -29,3 +31,4 @@ class Vendor(NamedTuple):
     # These may run a tool, and raise ToolError.
     links: Callable[[Source, Sequence[Device]], Links] | None = None
     near_nodes: Callable[[Source], Mapping[str, frozenset[int]]] | None = None  # by PCI address
+    users: Callable[[Source], Iterable[Use]] | None = None  # the driver's list of processes

@@ -44,6 +44,12 @@ def parse_info(text: str) -> list[Chip]:
     return chips
 
 
+def parse_processes(text: str) -> list[tuple[int, ...]]:
+    """Return card, chip, pid and memory of each row in the table at the end of `npu-smi info`."""
+    row = r"(?m)^\| *([0-9]+) +([0-9]+) *\| *([0-9]+) *\|[^|]*\| *([0-9]+)"
+    return [tuple(map(int, numbers)) for numbers in re.findall(row, text.partition("Process id")[2])]
+
+
 def parse_mapping(text: str) -> list[Chip]:
     """Read `npu-smi info -m`, by the names of its columns."""
     rows = [re.split(r"\s{2,}|\t", line.strip()) for line in text.splitlines()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import counted
@@ -15,7 +15,7 @@ from bindlaunch.topology.model import Accelerators, Device, Links, Runtime
 from bindlaunch.topology.pci import GPU_3D, VGA, bus_order, normal_address
 from bindlaunch.topology.source import Source
 from bindlaunch.topology.tools import ToolError
-from bindlaunch.topology.vendors.model import Search, Vendor
+from bindlaunch.topology.vendors.model import Search, Use, Vendor
 from bindlaunch.topology.vendors.visibility import by_uuid, cut_short
 
 DRIVER = "proc/driver/nvidia"
@@ -148,6 +148,11 @@ def links(source: Source, devices: Sequence[Device]) -> Links:
     }
 
 
+def users(source: Source) -> Iterator[Use]:
+    for address, fields in _answers(source, "users").items():
+        yield from ((int(pid), address, int(memory)) for pid, memory in zip(fields[::2], fields[1::2]))
+
+
 def ask_nvml(source: Source) -> list[Gpu]:
     gpus = []
     for fields in _nvml(source):
@@ -207,4 +212,4 @@ def _match(entry: str, gpus: list[Gpu]) -> tuple[int | str, Gpu, int] | None:
     return (position, gpus[position], 0) if position < len(gpus) else None
 
 
-NVIDIA = Vendor("nvidia", 0x10DE, ("nvidiactl", "dxg"), (VARIABLE,), discover, TEGRA_RELEASE, links, near_nodes)
+NVIDIA = Vendor("nvidia", 0x10DE, ("nvidiactl", "dxg"), (VARIABLE,), discover, TEGRA_RELEASE, links, near_nodes, users)

@@ -42,10 +42,16 @@ def links(nvml: Any, gpu: object) -> Iterator[object]:
                 yield "switch" if is_switch else nvml.nvmlDeviceGetNvLinkRemotePciInfo(gpu, link).busId
 
 
+def users(nvml: Any, gpu: object) -> Iterator[object]:
+    """The pid and the bytes of memory of each process on it."""
+    for process in nvml.nvmlDeviceGetComputeRunningProcesses(gpu):
+        yield from (process.pid, process.usedGpuMemory or 0)
+
+
 def main(question: str = "identity") -> None:
     import pynvml as nvml
 
-    ask = {each.__name__: each for each in (identity, nodes, links)}[question]
+    ask = {each.__name__: each for each in (identity, nodes, links, users)}[question]
     nvml.nvmlInit()
     for index in range(nvml.nvmlDeviceGetCount()):
         try:
