@@ -110,11 +110,10 @@ def test_a_script_that_replaces_pythonpath_keeps_the_prompt_where_bindlaunch_is_
     assert terminal.status() == 0
 
 
-def test_without_a_terminal_the_rank_fails_and_says_what_to_do():
-    done = run(*TWO.split(), write("debug.py", ON_RANK_1))
-    assert done.returncode == 1
-    assert "rank 1 reached breakpoint(), but the job reads from no terminal" in done.stderr
-    assert "PYTHONBREAKPOINT=0" in done.stderr
+def test_without_a_terminal_nothing_is_added_to_the_ranks_variables():
+    assert (
+        output(run("sh", "-c", "echo $PYTHONBREAKPOINT$BINDLAUNCH_TERMINAL$PYTHONPATH", env={"PYTHONPATH": ""})) == "\n"
+    )
 
 
 def test_commands_still_come_from_a_pipe_to_the_rank_that_reads_it():
@@ -122,9 +121,9 @@ def test_commands_still_come_from_a_pipe_to_the_rank_that_reads_it():
     assert "42000" in output(done) and "done 1" in done.stdout
 
 
-def test_a_users_own_choice_is_left_alone_and_so_is_the_order_of_their_path():
-    show = ("sh", "-c", "echo $PYTHONBREAKPOINT $PYTHONPATH")
-    assert output(run(*show, env={"PYTHONBREAKPOINT": "ipdb.set_trace", "PYTHONPATH": "a:b"})) == "ipdb.set_trace a:b\n"
-    assert " a:b:/" in output(run(*show, env={"PYTHONPATH": "a:b"}))
+def test_a_users_own_choice_is_left_alone_and_so_is_the_order_of_their_path(terminal):
+    show = "PYTHONPATH=a:b bindlaunch sh -c 'echo =$PYTHONBREAKPOINT $PYTHONPATH='"
+    terminal.type(f"PYTHONBREAKPOINT=ipdb.set_trace {show}; {show}\n")
+    assert terminal.expect(r"(?s)=ipdb.set_trace a:b=.*=bindlaunch_breakpoint.set_trace a:b:/")
     skipped = run(*TWO.split(), "--label", write("debug.py", ON_RANK_1), env={"PYTHONBREAKPOINT": "0"})
     assert lines(skipped) == ["[0] done 0", "[1] done 1"]

@@ -11,8 +11,8 @@ HOOK = "bindlaunch_breakpoint.set_trace"
 
 
 def with_debugger(env: Mapping[str, str]) -> Mapping[str, str]:
-    """Add the variables that lead a rank's Python to the hook, unless the user has chosen what `breakpoint()` does."""
-    if (env.get("PYTHONBREAKPOINT") or HOOK) != HOOK:
+    """Add the variables that lead a rank's Python to the hook, where there is a terminal and the user has no other."""
+    if not _keyboard() or (env.get("PYTHONBREAKPOINT") or HOOK) != HOOK:
         return env
     folder, path = os.path.dirname(__file__), env.get("PYTHONPATH", "")
     if folder not in path.split(os.pathsep):

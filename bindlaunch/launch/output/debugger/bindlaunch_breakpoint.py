@@ -22,18 +22,11 @@ SETTLING_S = 0.2  # for relayed lines to come before the prompt, and for a stop 
 
 
 def set_trace(*, header: str | None = None, **options: Any) -> None:
-    rank, path = os.environ.get("RANK", "?"), os.environ.get("BINDLAUNCH_TERMINAL")
+    path = os.environ.get("BINDLAUNCH_TERMINAL", "")
     try:
-        if not path:
-            raise OSError("the job reads from no terminal")
-        debugger: pdb.Pdb = SharedPdb(os.open(path, os.O_RDWR | os.O_NOCTTY), rank, header)
-    except OSError as error:
-        if os.path.samestat(os.fstat(0), os.stat(os.devnull)):
-            raise RuntimeError(
-                f"bindlaunch: rank {rank} reached breakpoint(), but {error}; run it in the foreground of a terminal "
-                "(under Slurm, with srun --pty), or set PYTHONBREAKPOINT=0 to pass over breakpoints"
-            ) from None
-        debugger = pdb.Pdb()  # this rank has our standard input, and commands may come from there
+        debugger: pdb.Pdb = SharedPdb(os.open(path, os.O_RDWR | os.O_NOCTTY), os.environ.get("RANK", "?"), header)
+    except OSError:  # a job that a rank submitted has the variables, and not the terminal
+        debugger = pdb.Pdb()
         if header:
             debugger.message(header)
     debugger.set_trace(sys._getframe(1), **options)
