@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 import bindlaunch
+from benchmarks.following import following
 from benchmarks.measuring import BINDLAUNCH, Command, launchers, medians, seconds_to_call, show, start, wait_for_files
 from benchmarks.why import asking, naming
 from tests.support.machines import dgx_a100
@@ -154,7 +155,7 @@ def sweeping() -> None:
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (starting, scaling, planning, relaying, failing, idling, checking, asking, rank_tables, sweeping)
+    for each in (starting, scaling, planning, relaying, failing, idling, checking, asking, rank_tables, sweeping, following)
 }
 ON_REQUEST = {"naming": naming}
 

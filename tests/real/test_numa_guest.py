@@ -139,6 +139,20 @@ def test_the_kernel_confirms_the_policy_and_the_place_of_touched_pages(result, e
         assert f" {policy} anon=" in line and (used == nodes if "interleave" in policy else set() < used <= nodes)
 
 
+FOLLOWED = (
+    "import os; block = b'x' * (24 << 20); "
+    "pages = [line for line in open('/proc/self/numa_maps') if ' anon=6' in line and 'file=' not in line]; "
+    "print(0, sorted(os.sched_getaffinity(0)), os.environ['UCX_NET_DEVICES'], pages[0])"
+)
+
+
+@scenarios((f'{REVERSED} bindlaunch --follow --ib single env LOCAL_RANK=1 {sys.executable} -c "{FOLLOWED}"',))
+def test_a_followed_worker_has_the_cores_pages_and_adapter_next_to_its_device(result):
+    line = result.ranks[-1]
+    assert line.startswith("[8, 9, 10, 11] mlx5_2:1 ") and " prefer:2 " in line
+    assert re.findall(r" N(\d)=", line) == ["2"]
+
+
 HOLDER = "env RANK=0 LOCAL_RANK=0 LOCAL_WORLD_SIZE=1"
 
 
