@@ -155,7 +155,19 @@ def sweeping() -> None:
 
 BENCHMARKS = {
     each.__name__: each
-    for each in (starting, scaling, planning, relaying, failing, idling, checking, asking, rank_tables, sweeping, following)
+    for each in (
+        starting,
+        scaling,
+        planning,
+        relaying,
+        failing,
+        idling,
+        checking,
+        asking,
+        rank_tables,
+        sweeping,
+        following,
+    )
 }
 ON_REQUEST = {"naming": naming}
 

@@ -157,3 +157,36 @@ def test_check_why_and_a_stop_see_the_workers_as_ranks(jobs):
         assert [(rank["rank"], rank["pid"]) for rank in ranks] == list(enumerate(pids)), command
     launcher.send_signal(signal.SIGTERM)
     assert launcher.wait() == 143 and [read("saved.0"), read("saved.1")] == ["None", "None"]
+
+
+SAVING_WORKERS = """
+    import os, signal, time, torch.multiprocessing
+    def work(index):
+        def save(number, _):
+            time.sleep(0.5)  # the parent's death would interrupt this
+            open(f"saved.{number}.{index}", "w").close()
+            if number == signal.SIGTERM:
+                os._exit(0)
+        signal.signal(signal.SIGUSR1, save), signal.signal(signal.SIGTERM, save)
+        open(f"up.{index}", "w").close()
+        time.sleep(1000)
+    torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    time.sleep(1000)
+"""
+
+
+@needs.module("torch")
+def test_workers_of_mp_spawn_hear_a_notice_and_save_before_their_parent_is_stopped(jobs):
+    launcher = jobs.start(*on(two_cores()), "--grace", "10m", write("parent.py", SAVING_WORKERS))
+    wait_for_files("up.*", 2)
+    launcher.send_signal(signal.SIGUSR1)
+    wait_for_files(f"saved.{signal.SIGUSR1:d}.*", 2)
+    launcher.send_signal(signal.SIGTERM)
+    assert launcher.wait(60) == 143 and os.path.exists("saved.15.0") and os.path.exists("saved.15.1")
+
+
+@pytest.mark.parametrize("options", [[], ["--label"]])
+def test_a_lone_rank_that_wanted_to_start_its_own_is_pointed_to_the_option(options):
+    write("train.py", "# lightning.Trainer(devices=2)\nraise ValueError('2 does not match the world size (1).')")
+    write("other.py", "raise ValueError")
+    assert ["--follow" in run(*options, script).stderr for script in ("train.py", "other.py")] == [True, False]

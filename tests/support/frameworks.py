@@ -82,6 +82,7 @@ def deepspeed(*_):
     import torch
 
     net = model()
+    deepspeed.ops.__compatible_ops__.clear()  # or it spends minutes compiling its own collectives
     deepspeed.init_distributed("gloo")
     engine, _, loader, _ = deepspeed.initialize(
         model=net,

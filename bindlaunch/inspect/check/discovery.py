@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -14,6 +14,8 @@ from bindlaunch.context.detect import detect
 from bindlaunch.context.model import Process
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import whole_number
+from bindlaunch.launch.follow.hook.sitecustomize import FOLLOW
+from bindlaunch.launch.follow.wire import followed_workers
 from bindlaunch.policies.plan import BEFORE_BINDING, PLANNED_CPUS
 
 # Only launchers set these. Scripts often set MASTER_PORT, and their data loaders inherit that.
@@ -55,6 +57,16 @@ class _Processes:
         for pid, info in self.infos.items():
             self._children.setdefault(info["ppid"], []).append(pid)
         self._identities = {pid: _identity(self._env(pid)) for pid in self.infos}
+        self._followed: set[int] = set()
+        for job in {self._env(pid).get(FOLLOW) for pid in self.infos} - {None}:
+            self._add_followed(followed_workers(job or ""))
+
+    def _add_followed(self, workers: Mapping[int, Mapping[str, str]]) -> None:
+        """Under --follow the supervisor knows the workers, and what they were given after their start."""
+        for pid in workers.keys() & self.infos.keys():
+            self._followed.add(pid)
+            self.infos[pid]["environ"] = {**self._env(pid), **workers[pid]}
+            self._identities[pid] = int(workers[pid]["RANK"]), int(workers[pid]["LOCAL_RANK"]), FOLLOW
 
     def ranks_of(self, pid: int) -> list[int]:
         if pid not in self.infos:
@@ -67,7 +79,7 @@ class _Processes:
     def ranks_among(self, pids: Sequence[int]) -> list[int]:
         """A rank has an identity that its parent lacks. One with ranks below it is itself a launcher."""
         first_of: dict[object, int] = {}
-        for pid in pids:
+        for pid in (pid for pid in pids if FOLLOW not in self._env(pid) and pid not in self._followed):
             identity = self._identities[pid]
             if identity and not self._has_parents_identity(pid):
                 # An orphaned data loader has the identity too, and is still in its rank's process group.
@@ -76,7 +88,12 @@ class _Processes:
                     key = identity, group, self._env(pid).get(PLANNED_CPUS)
                     first_of[key] = pid if pid == group else first_of.get(key, pid)
         starts = set(first_of.values())
-        return [pid for pid in starts if starts.isdisjoint(self._family(pid)[1:]) and not self._is_helper(pid)]
+        followed = self._followed.intersection(pids)
+        ranks = starts | followed
+        return [
+            *followed,
+            *(pid for pid in starts if ranks.isdisjoint(self._family(pid)[1:]) and not self._is_helper(pid)),
+        ]
 
     def rank(self, pid: int) -> Rank:
         identity = self._identities[pid] or (None, None)
@@ -85,7 +102,7 @@ class _Processes:
             identity[0],
             identity[1],
             self._env(pid),
-            tuple(each for each in self._family(pid) if each != os.getpid()),
+            tuple(each for each in self._family(pid, spared=self._followed) if each != os.getpid()),
         )
 
     def _has_parents_identity(self, pid: int) -> bool:
@@ -109,10 +126,10 @@ class _Processes:
     def _env(self, pid: int) -> Mapping[str, str]:
         return self.infos[pid]["environ"] or {}
 
-    def _family(self, pid: int) -> list[int]:
+    def _family(self, pid: int, spared: Collection[int] = ()) -> list[int]:
         family = [pid]
         for parent in family:
-            family += [child for child in self._children.get(parent, ()) if child != pid]
+            family += [child for child in self._children.get(parent, ()) if child != pid and child not in spared]
         return family
 
     def _tasks_of_srun(self, pid: int) -> list[int]:

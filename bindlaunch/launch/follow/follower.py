@@ -20,6 +20,8 @@ from bindlaunch.launch.follow.wire import MOST_BYTES, WHO, fields_of, listing
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.binding import bind_threads
+from bindlaunch.launch.process.worker import Worker
+from bindlaunch.launch.verdict import Ending
 from bindlaunch.notes import Message, warning
 from bindlaunch.policies.plan import Following, RankPlan
 from bindlaunch.topology.probe import open_source
@@ -31,7 +33,7 @@ FIRST_DRIVER_LOOK_S = 2.0  # asking a driver can cost a second, and no worker ha
 
 class Followed(NamedTuple):
     seat: RankPlan
-    rank: int | None  # in the whole job
+    rank: int  # in the whole job, if its variables say so
     start_ticks: int
     has_spoken: bool  # for itself; a shell around it may have been found before
     has_chosen: bool = False
@@ -75,6 +77,14 @@ class Follower:
         self._workers = {pid: each for pid, each in self._workers.items() if _start_ticks(pid) == each.start_ticks}
         return self._workers
 
+    def as_ranks(self, command: tuple[str, ...]) -> dict[Worker, Ending]:
+        """Return the living workers in the form in which ranks are looked at."""
+        ranks = sorted(self.workers().items(), key=lambda pair: pair[1].rank)
+        return {
+            Worker(each.seat._replace(rank=each.rank, argv=command), pid, ""): Ending(each.rank, os.uname().nodename)
+            for pid, each in ranks
+        }
+
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
             channel, _ = self._server.accept()
@@ -109,7 +119,9 @@ class Follower:
         self._workers = {up: each for up, each in known.items() if up not in above or each.has_spoken}
         rank = whole_number(facts.get("RANK")) if facts.get("LOCAL_RANK") else None
         if start_ticks := _start_ticks(pid):
-            self._workers[pid] = Followed(seat, rank, start_ticks, has_spoken, signs.chosen is not None)
+            self._workers[pid] = Followed(
+                seat, seat.local_rank if rank is None else rank, start_ticks, has_spoken, signs.chosen is not None
+            )
         return seat
 
     def _read(self, facts: Mapping[str, str]) -> Signs:

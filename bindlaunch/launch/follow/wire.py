@@ -1,4 +1,4 @@
-"""What passes over a follower's socket: NAME=VALUE, with NUL between. `check` and `why` ask it for the workers."""
+"""What passes over a follower's socket: NAME=VALUE, with NUL between. `check` asks it for the workers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import os
 import socket
 from collections.abc import Mapping
 
-from bindlaunch.launch.follow.hook.sitecustomize import FOLLOW
 from bindlaunch.policies.plan import RankPlan
 
 WHO = b"who"
@@ -19,20 +18,20 @@ def fields_of(packet: bytes) -> dict[str, str]:
     return {name: value for name, _, value in (field.partition("=") for field in os.fsdecode(packet).split("\0"))}
 
 
-def listing(workers: Mapping[int, tuple[int | None, RankPlan]]) -> bytes:
+def listing(workers: Mapping[int, tuple[int, RankPlan]]) -> bytes:
     fields = []
     for pid, (rank, seat) in workers.items():
-        env = {"RANK": seat.local_rank if rank is None else rank, "LOCAL_RANK": seat.local_rank, **seat.env}
+        env = {"RANK": rank, "LOCAL_RANK": seat.local_rank, **seat.env}
         fields += [f"{pid} {name}={value}" for name, value in env.items()]
     return os.fsencode("\0".join(fields))
 
 
-def followed_workers(env: Mapping[str, str]) -> dict[int, dict[str, str]]:
-    """Given the variables of any process of a followed job, return its workers' pids, each with what it was given."""
+def followed_workers(follow: str) -> dict[int, dict[str, str]]:
+    """Given a followed job's BINDLAUNCH_FOLLOW, return its workers' pids, each with the variables that it was given."""
     workers: dict[int, dict[str, str]] = {}
     with contextlib.suppress(OSError, ValueError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as channel:
         channel.settimeout(PATIENCE_S)
-        channel.connect("\0" + env.get(FOLLOW, "").partition(" ")[0])
+        channel.connect("\0" + follow.partition(" ")[0])
         channel.send(WHO)
         for key, value in fields_of(channel.recv(MOST_BYTES)).items():
             pid, name = key.split()

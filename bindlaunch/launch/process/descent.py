@@ -7,17 +7,19 @@ from collections.abc import Collection
 from signal import SIGCONT, SIGTERM
 
 from bindlaunch import processes
-from bindlaunch.launch.process.listeners import first_to_stop, ignores
+from bindlaunch.launch.process.listeners import catches, first_to_stop, ignores
 from bindlaunch.launch.process.signalling import signal_each
 from bindlaunch.processes import Process
 
 
 class Descent:
-    def __init__(self, ranks: Collection[int], number: int) -> None:
+    def __init__(self, ranks: Collection[int], number: int, followed: Collection[int] = ()) -> None:
         """Ask the ranks, by their pids, to end. With SIGCONT, they have been asked by somebody else."""
+        everyone = processes.descendants(os.getpid())
+        if followed:  # a target without a handler comes last: its death would interrupt the workers of mp.spawn
+            ranks = {*followed, *(each.pid for each in everyone if each.pid in ranks and catches(each, SIGTERM))}
         self._groups = frozenset(ranks)
         self._asked: set[tuple[int, int]] = set()
-        everyone = processes.descendants(os.getpid())
         for process in everyone:
             if process.pid in ranks:
                 self._ask(process, number)

@@ -6,7 +6,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from bindlaunch import processes
 from bindlaunch.launch.loop import Loop
@@ -15,11 +15,14 @@ from bindlaunch.launch.process.worker import Worker
 from bindlaunch.notes import Message
 from bindlaunch.processes import Process
 
+FOLLOWED_POLL_S = 0.05
+
 
 class ProcessTree:
     def __init__(self, loop: Loop, on_exit: Callable[[Worker], None], on_all_gone: Callable[[], None]) -> None:
         self._loop, self._on_exit, self._on_all_gone = loop, on_exit, on_all_gone
         self.running: dict[int, Worker] = {}
+        self.followed: Callable[[], Collection[int]] = tuple  # the workers that a followed target has started
         self._is_empty = True
         self._descend: Callable[[], None] | None = None
 
@@ -60,8 +63,8 @@ class ProcessTree:
             return True
         from bindlaunch.launch.process.listeners import ready_for
 
-        top = processes.describe(pid) if pid else None
-        ready = ready_for(top, number) if top else []
+        tops = filter(None, map(processes.describe, {pid, *self.followed()} if pid else ()))
+        ready = list({process.pid: process for top in tops for process in ready_for(top, number)}.values())
         signal_each(ready, number)
         return bool(ready)
 
@@ -70,9 +73,17 @@ class ProcessTree:
         if processes.proc_is_ours():
             from bindlaunch.launch.process.descent import Descent  # a job that ends by itself needs none of it
 
-            self._descend = Descent(self.running, number).go_on
+            self._descend = Descent(self.running, number, self.followed()).go_on
+            self._await_followed()
         else:
             signal_groups(self.running, number if number == signal.SIGCONT else signal.SIGTERM)
+
+    def _await_followed(self) -> None:
+        """They are not our children, so no signal tells of their end."""
+        if self._descend and self.followed():
+            self._loop.call_soon(self._await_followed, FOLLOWED_POLL_S)
+        elif self._descend:
+            self._descend()
 
     def signal_all(self, number: int) -> None:
         """Signal, once each, the ranks' process groups and whatever has left them."""

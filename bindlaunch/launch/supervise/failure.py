@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from bindlaunch.errors import counted
+from bindlaunch.launch.follow.hint import follow_hint
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process.status import signal_name
 from bindlaunch.launch.process.worker import Worker
@@ -59,6 +60,7 @@ def failure_report(first: Worker, endings: dict[Worker, Ending], output: Output)
     if ending.exception:
         kept = f" ({culprit.error_file})" if output.keeps_logs else ""
         lines.append(f"error file{kept}: {ending.exception.splitlines()[0]}")
+    lines += follow_hint(rank, ending)
     lines += [f"log: {path}" for path in output.log_paths(rank)]
     lines += [f"| {line}" for line in (ending.last_lines or ())[-SHOWN_LINES:]]
     return warning("\n  ".join(lines))

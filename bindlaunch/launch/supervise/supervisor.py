@@ -59,7 +59,7 @@ class Supervisor:
             self._loop, launcher, stopping | heeded(*RELAYED), self._hear, self._tree.reap, self._on_resize
         )
         self._output = Output(self._loop, plan, supervision, record.folder if record else None)
-        self._lookout = Lookout(self._loop, self._output, self._endings)
+        self._lookout = Lookout(self._loop, self._output, self._endings_to_show)
         self._inherited = inherited_environment()
         self._limits = [*filter(None, [self._output.restore_limits]), *lowering_calls(supervision.ulimit)]
         self._oom, self._error_files = oom, ErrorFiles()
@@ -70,6 +70,7 @@ class Supervisor:
 
             env = {**self._inherited, **plan.ranks[0].env}
             self._follower = Follower(plan.following, self._loop, env, self._output.say)
+            self._tree.followed = self._follower.workers
 
     def run(self) -> int:
         """Run the job, with its restarts, and return its exit status."""
@@ -104,6 +105,8 @@ class Supervisor:
     def _on_exit(self, worker: Worker) -> None:
         if not self._tree.running:
             self._lookout.call_off()
+            if self._follower:
+                self._follower.stop_looking()
         if worker.status and not self._state.attempt.failure:
             self._listener.settle()  # a signal that killed it may be on its way to us too
         self._hear(events.Exited(worker.rank.name, worker.status or 0))
@@ -172,9 +175,8 @@ class Supervisor:
     def _start(self, rank: RankPlan, attempt: int, forker: Forker) -> None:
         error_file = self._error_files.path(rank, attempt, self._output.rank_folder(rank, attempt))
         own = attempt_variables(rank, self._supervision, attempt if RESTART_COUNT in rank.env else None, error_file)
-        env = with_debugger(
-            {**self._inherited, **rank.env, **own, **(self._follower.begin_attempt() if self._follower else {})}
-        )
+        own.update(self._follower.begin_attempt() if self._follower else {})
+        env = with_debugger({**self._inherited, **rank.env, **own})
         command = RankCommand(rank, self._plan.binder, env)
         try:
             with self._output.streams(rank, attempt, env) as pipes:
@@ -194,6 +196,9 @@ class Supervisor:
     def _endings(self) -> dict[Worker, Ending]:
         out_of_memory = self._oom.saw_a_kill()
         return {worker: ending_of(worker, self._output, out_of_memory) for worker in self._workers}
+
+    def _endings_to_show(self) -> dict[Worker, Ending]:
+        return (self._follower and self._follower.as_ranks(self._plan.ranks[0].argv)) or self._endings()
 
     def _end_attempt(self, action: actions.EndAttempt) -> None:
         self._output.end_attempt()
