@@ -10,6 +10,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.errors import InputError, LaunchError, abridged
+from bindlaunch.launch.output.masking import masked
 from bindlaunch.launch.output.routes import RANK_LOG
 from bindlaunch.messages import say
 from bindlaunch.userfile import draft_of, new_folder, os_errors
@@ -18,14 +19,6 @@ ENVIRONMENT_LOG = "env.log"
 STAGED_LIST = ".bindlaunch-staged"  # size, time and path of what the last run copied in; it also marks a rank's folder
 LOGS = (RANK_LOG, ENVIRONMENT_LOG, "scheduler.txt")
 MOST_LOCKS_HELD = 64  # each costs an open file; further folders are only tested
-SECRET_NAME = re.compile(
-    r"SECRET|TOKEN(?!IZER|S(_|$))|PASSW|PASSPHRASE|CREDENTIAL|PRIVATE|COOKIE|AUTH|JWT|WEBHOOK|CONNECTION_?STRING"
-    r"|KEYS?(_|$)|(^|_)(PASS|AK|SK|PAT|DSN|SIG|SIGNATURE)(_|$)|_PWD$",
-    re.IGNORECASE,
-)
-PASSWORD_IN_URL = re.compile(r"(?<=://)\S+(?=@)|^[^\s:/]+:(?!//)\S+(?=@)")
-# Within a value: NAME=, "name":, Name: and --name, each with the blanks that follow.
-INNER_NAME = re.compile(r"""(?<![\w-])(?:[\w-]+(?: ?=|["']:|: )|--[\w-]+ ) *""")
 
 
 def staged_files(patterns: Sequence[str], folders: Sequence[str] = ()) -> dict[str, str]:
@@ -154,18 +147,7 @@ def _move_aside(folder: str, names: set[str]) -> None:
             os.rename(path, os.path.join(aside, name))
 
 
-def _masked(name: str, value: str) -> str:
-    """A value may name secrets of its own. Where one of those ends cannot be known, so all the rest goes."""
-    if SECRET_NAME.search(name):
-        return "***"
-    value = PASSWORD_IN_URL.sub("***", value)
-    for inner in INNER_NAME.finditer(value):
-        if SECRET_NAME.search("_" + inner[0].rstrip("=:\"' ").replace("-", "_")):
-            return value[: inner.end()] + "***"
-    return value
-
-
 def write_environment(folder: str, env: Mapping[str, str]) -> None:
     descriptor = os.open(os.path.join(folder, ENVIRONMENT_LOG), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
     with open(descriptor, "wb") as file:
-        file.write(os.fsencode("".join(f"{name}={_masked(name, env[name])}\n" for name in sorted(env))))
+        file.write(os.fsencode("".join(f"{name}={masked(name, env[name])}\n" for name in sorted(env))))

@@ -28,6 +28,16 @@ def dump_prefixes(ranks: Iterable[RankPlan]) -> list[str]:
     return sorted({os.path.join(rank.folder or "", prefix) for rank, prefix in named if prefix})
 
 
+def _without_secrets(plan: Plan) -> Plan:
+    """--env and --env-file put the user's own variables in the plan."""
+    from bindlaunch.launch.output.masking import masked  # its patterns take a while to compile
+
+    def shown(rank: RankPlan) -> RankPlan:
+        return rank._replace(env={name: masked(name, value) for name, value in rank.env.items()})
+
+    return plan._replace(ranks=tuple(map(shown, plan.ranks)), helpers=tuple(map(shown, plan.helpers)))
+
+
 class Record:
     def __init__(self, plan: Plan, log_dir: str | None) -> None:
         host, self._cwd = os.uname().nodename, absolute(os.curdir)
@@ -51,7 +61,7 @@ class Record:
             "supervisor": None,
             "flight_recorder": dump_prefixes(plan.ranks),
             "attempts": self._attempts,
-            "plan": plan_document(plan),
+            "plan": plan_document(_without_secrets(plan)),
         }
         self._write()
 

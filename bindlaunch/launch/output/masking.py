@@ -1,0 +1,23 @@
+"""Keep secrets out of the variables that are written to logs and records."""
+
+import re
+
+SECRET_NAME = re.compile(
+    r"SECRET|TOKEN(?!IZER|S(_|$))|PASSW|PASSPHRASE|CREDENTIAL|PRIVATE|COOKIE|AUTH|JWT|WEBHOOK|CONNECTION_?STRING"
+    r"|KEYS?(_|$)|(^|_)(PASS|AK|SK|PAT|DSN|SIG|SIGNATURE)(_|$)|_PWD$",
+    re.IGNORECASE,
+)
+PASSWORD_IN_URL = re.compile(r"(?<=://)\S+(?=@)|^[^\s:/]+:(?!//)\S+(?=@)")
+# Within a value: NAME=, "name":, Name: and --name, each with the blanks that follow.
+INNER_NAME = re.compile(r"""(?<![\w-])(?:[\w-]+(?: ?=|["']:|: )|--[\w-]+ ) *""")
+
+
+def masked(name: str, value: str) -> str:
+    """A value may name secrets of its own. Where one of those ends cannot be known, so all the rest goes."""
+    if SECRET_NAME.search(name):
+        return "***"
+    value = PASSWORD_IN_URL.sub("***", value)
+    for inner in INNER_NAME.finditer(value):
+        if SECRET_NAME.search("_" + inner[0].rstrip("=:\"' ").replace("-", "_")):
+            return value[: inner.end()] + "***"
+    return value
