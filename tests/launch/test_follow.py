@@ -8,8 +8,10 @@ import sys
 import pytest
 
 import bindlaunch
+from bindlaunch.topology.source import LiveSource
+from bindlaunch.topology.vendors import ascend, nvidia
 from tests.support import needs
-from tests.support.machines import KFD, Machine, dgx_a100
+from tests.support.machines import KFD, Machine, atlas, dgx_a100, stand_in_nvml
 from tests.support.running import ROOT, lines, output, planned, read, run, wait_for, wait_for_files, write
 
 pytestmark = needs.two_cpus
@@ -190,3 +192,10 @@ def test_a_lone_rank_that_wanted_to_start_its_own_is_pointed_to_the_option(optio
     write("train.py", "# lightning.Trainer(devices=2)\nraise ValueError('2 does not match the world size (1).')")
     write("other.py", "raise ValueError")
     assert ["--follow" in run(*options, script).stderr for script in ("train.py", "other.py")] == [True, False]
+
+
+def test_the_lists_of_nvml_and_npu_smi(monkeypatch):
+    on_gpu = [{"pid": 41, "usedGpuMemory": 9000}, {"pid": 42, "usedGpuMemory": None}]
+    stand_in_nvml(monkeypatch, [{"PciInfo": "00000000:10:00.0", "ComputeRunningProcesses": on_gpu}])
+    assert list(nvidia.users(LiveSource())) == [(41, "0000:10:00.0", 9000), (42, "0000:10:00.0", 0)]
+    assert list(ascend.users(atlas().source())) == [(4242, "0000:c1:00.0", 100)]

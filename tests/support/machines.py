@@ -171,6 +171,7 @@ def __getattr__(name):
             value = gpu[name[13:]][arguments[0]] if "NvLink" in name else gpu[name[13:]]
         except LookupError:
             raise NVMLError(NVML_ERROR_NOT_SUPPORTED) from None
+        if name.endswith("Processes"): return [types.SimpleNamespace(**each) for each in value]
         return types.SimpleNamespace(busId=value) if name.endswith("PciInfo") else value
     return answer
 """
