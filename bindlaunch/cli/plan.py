@@ -1,6 +1,7 @@
 """`plan`."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
@@ -14,7 +15,7 @@ from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan
 from bindlaunch.policies.document import plan_document
 from bindlaunch.report.picture import picture
-from bindlaunch.report.plan import plan_notes, plan_script, plan_table
+from bindlaunch.report.plan import plan_notes, plan_place, plan_script, plan_table
 
 
 class View(NamedTuple):
@@ -32,7 +33,7 @@ def show_plan(given: Given, target: Sequence[str]) -> int:
     elif style == "svg":
         text = picture(launch.observed.host.topology, launch.plan)
     else:
-        text = plan_table(launch.plan) + plan_notes(launch.plan)
+        text = plan_place(launch.job, os.uname().nodename) + plan_table(launch.plan) + plan_notes(launch.plan)
     sys.stdout.write(text)
     return 0
 

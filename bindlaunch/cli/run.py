@@ -1,5 +1,6 @@
 """`run` and `exec`."""
 
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
@@ -39,9 +40,10 @@ def _launch(given: Given, target: Sequence[str], role: Role) -> int:
     options = read(LaunchOptions, given)
     launch = reserve(plan(observe(options, target, this_host(options, role))))
     if read(Verbosity, given).verbose:
-        from bindlaunch.report.plan import plan_table  # it brings shlex and unicodedata
+        from bindlaunch.report.plan import plan_place, plan_table  # it brings shlex and textwrap
 
-        sys.stderr.write(plan_table(launch.plan, heading=launch.is_first_on_node))
+        place = plan_place(launch.job, os.uname().nodename) if launch.is_first_on_node else ""
+        sys.stderr.write(place + plan_table(launch.plan, heading=launch.is_first_on_node))
         sys.stderr.flush()
     for warning in launch.warnings:
         say(warning)

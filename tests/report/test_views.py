@@ -1,4 +1,6 @@
 import json
+import os
+import re
 from collections import Counter
 from xml.etree import ElementTree
 
@@ -7,7 +9,7 @@ import pytest
 from bindlaunch.inspect.survey import fold, machine_facts, survey_text
 from bindlaunch.report.picture import picture
 from tests.support.machines import Machine, dgx_a100, gh200, laptop
-from tests.support.running import ROOT, output, read, run
+from tests.support.running import ROOT, output, planned, read, run
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -71,3 +73,15 @@ def test_a_survey_folds_nodes_whose_memory_differs_only_by_the_firmwares_share()
     first, *rest = survey_text(fold(nodes)).splitlines()
     assert first.startswith("gpu[08-10,12] (4 nodes): ")
     assert rest == ["gpu11 differs:", "  NUMA nodes: 4, not 2", "  memory in GiB: 512, not 256"]
+
+
+@pytest.mark.parametrize("options", ["--nproc-per-node 8 --ib single", "--nproc-per-node 2 --ib near", "--ib near"])
+def test_a_plan_fits_100_columns_loses_nothing_and_names_its_host(options):
+    odd_cpus = ",".join(map(str, range(1, 128, 2)))
+    words = ["--topology", dgx_a100().write(), "--nnodes", 2, "--master-addr", "m", "--cpu-list", odd_cpus]
+    text, plan = output(run("plan", *words, *options.split())), planned(*words, *options.split())
+    assert max(map(len, text.splitlines())) <= 100 and text.startswith(f"{os.uname().nodename} is node 0 of 2\n")
+    shown = set(re.split(r"[\s,]+", text))
+    for rank in plan["ranks"]:
+        assert {*map(str, rank["cpus"]), *(f"{nic['name']}:1" for nic in rank["nics"])} <= shown
+        assert rank["reason"] in " ".join(text.split())
