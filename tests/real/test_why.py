@@ -74,8 +74,8 @@ def test_under_yama_a_user_sees_all_stacks_or_is_told_what_to_do():
     script = f"""
         user="{OTHER_USER}"
         echo 1 >/proc/sys/kernel/yama/ptrace_scope; cd /tmp
-        $user {python} -m bindlaunch --nproc-per-node 3 sh -c '"$0" "$1"; true' {python} "$1" & job=$!
-        until [ $(ls | grep -c ^ready) = 4 ]; do sleep 0.2; done
+        $user {python} -m bindlaunch --nproc-per-node 3 --cpu off sh -c '"$0" "$1"; true' {python} "$1" & job=$!
+        until [ $(ls | grep -c ^ready) = 4 ]; do kill -0 $job; sleep 3; done
         py-spy dump --nonblocking --pid $(pgrep -n -f stuck_job)  # as root, which fills the guest's slow file cache
         $user py-spy dump --nonblocking --pid $(pgrep -n -f stuck_job) >"$OLDPWD/direct" 2>&1 || true
         $user {python} -m bindlaunch why --format json >"$OLDPWD/scope1"
@@ -84,7 +84,16 @@ def test_under_yama_a_user_sees_all_stacks_or_is_told_what_to_do():
         touch go; wait $job
     """
     output(
-        call(ROOT / "tests/lab/numa-guest", "sh", "-ec", script, "-", ROOT / "tests/support/stuck_job.py", timeout=400)
+        call(
+            ROOT / "tests/lab/numa-guest",
+            "sh",
+            "-ec",
+            script,
+            "-",
+            ROOT / "tests/support/stuck_job.py",
+            env={"NUMA_GUEST_TIMEOUT": "900"},
+            timeout=1000,
+        )
     )
     assert "Permission Denied" in read("direct")
     account = json.loads(read("scope1"))

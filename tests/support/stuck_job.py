@@ -8,7 +8,7 @@ RANK = os.environ["RANK"]
 
 def idle(name):
     os.close(os.open(f"ready.{name}", os.O_CREAT))
-    while not os.access("go", os.F_OK) and not time.sleep(0.05): pass  # noqa: E701  # fmt: skip
+    while not os.access("go", os.F_OK) and not time.sleep(0.5): pass  # noqa: E701  # fmt: skip
 
 
 def meet_the_others():
