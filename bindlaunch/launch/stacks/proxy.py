@@ -37,12 +37,12 @@ def answer_read(listener: int, memory: int) -> None:
     """Do one waiting process_vm_readv, from `memory`. py-spy reads one piece a call."""
     with contextlib.suppress(OSError):  # the reader has died meanwhile
         ticket, reader, _, local, _, remote, _, _ = REQUEST.unpack(fcntl.ioctl(listener, RECEIVE, bytes(REQUEST.size)))
-        with open(f"/proc/{reader}/mem", "r+b", buffering=0) as own:
-            (target, room), (source, size) = (
-                IOVEC.unpack(os.pread(own.fileno(), IOVEC.size, vector)) for vector in (local, remote)
-            )
-            try:
+        try:
+            with open(f"/proc/{reader}/mem", "r+b", buffering=0) as own:
+                (target, room), (source, size) = (
+                    IOVEC.unpack(os.pread(own.fileno(), IOVEC.size, vector)) for vector in (local, remote)
+                )
                 result = os.pwrite(own.fileno(), os.pread(memory, min(room, size), source), target), 0
-            except (OSError, OverflowError):  # it followed a pointer that was being changed
-                result = 0, -errno.EFAULT
+        except (OSError, OverflowError, struct.error):  # as when it follows a pointer that is being changed
+            result = 0, -errno.EFAULT
         fcntl.ioctl(listener, SEND, RESPONSE.pack(ticket, *result, 0))
