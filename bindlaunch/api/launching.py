@@ -24,7 +24,7 @@ from bindlaunch.options.declaration import (
     read,
     without,
 )
-from bindlaunch.options.launch import WITHOUT_WAITING, LaunchOptions
+from bindlaunch.options.launch import WITH_DOCTOR, WITHOUT_WAITING, LaunchOptions
 from bindlaunch.options.placement import Machine
 from bindlaunch.options.rules import settled_supervision
 from bindlaunch.options.supervision import Supervision
@@ -40,7 +40,7 @@ from bindlaunch.topology.probe import live_grant
 from bindlaunch.topology.vendors import with_vendor
 
 _RUN_OPTIONS = without(options_of(Supervision), given_by(Supervision(detach=True)))
-_PLAN_OPTIONS = without(options_of(LaunchOptions), options_of(Supervision))
+_PLAN_OPTIONS = without(options_of(LaunchOptions), {**options_of(Supervision), **WITH_DOCTOR})
 
 
 def probe(

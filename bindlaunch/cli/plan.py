@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Annotated, Literal, NamedTuple
 
 from bindlaunch.cli.command import Command
-from bindlaunch.cli.run import LAUNCH_OPTIONS, PLACEMENT_OPTIONS
+from bindlaunch.cli.run import LAUNCH_OPTIONS, PLACEMENT_OPTIONS, checked
 from bindlaunch.options.declaration import FORMAT, Given, options_of, read
 from bindlaunch.options.launch import WITHOUT_WAITING, LaunchOptions
 from bindlaunch.planning.host import described_host
@@ -25,7 +25,7 @@ class View(NamedTuple):
 def show_plan(given: Given, target: Sequence[str]) -> int:
     """Show what `run` would do, and start nothing. All its options are taken."""
     style, options = read(View, given).format, read(LaunchOptions, {**WITHOUT_WAITING, **given})
-    launch = plan(observe(options, target, described_host(options)))
+    launch = checked(plan(observe(options, target, described_host(options))))
     if style == "json":
         text = json.dumps(plan_document(launch.plan)) + "\n"
     elif style == "shell":

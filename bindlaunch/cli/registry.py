@@ -16,6 +16,7 @@ COMMANDS = {
     "capture": ("machine", "save the machine for --topology and for bug reports"),
     "why": ("why", "show what a job is doing, or why it ended"),
     "check": ("check", "audit running ranks"),
+    "doctor": ("doctor", "check a node before a job"),
     "survey": ("survey", "compare the nodes of a job"),
     "tune": ("tune", "time a command under the placements that differ here"),
     "ranktable": ("ranktable", "new, merge, check: Ascend rank tables"),

@@ -8,11 +8,12 @@ from typing import Annotated, NamedTuple
 from bindlaunch.cli.command import Command, documented, require_target
 from bindlaunch.launch.execute import become, supervise
 from bindlaunch.messages import say
-from bindlaunch.options.declaration import Given, Option, options_of, read, without
-from bindlaunch.options.launch import Ascend, Folders, LaunchOptions, Nodes, Program
+from bindlaunch.options.declaration import Given, Option, among, options_of, read, without
+from bindlaunch.options.launch import WITH_DOCTOR, Ascend, Folders, LaunchOptions, Nodes, Program
 from bindlaunch.options.placement import Machine, Placement
 from bindlaunch.options.supervision import Output, Supervision
 from bindlaunch.planning.host import Role, this_host
+from bindlaunch.planning.launch import Launch
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan
 from bindlaunch.planning.reserve import reserve
@@ -35,10 +36,18 @@ def exec_(given: Given, target: Sequence[str]) -> int:
     return _launch(given, target, "rank")
 
 
+def checked(launch: Launch) -> Launch:
+    if not launch.observed.options.doctor:
+        return launch
+    from bindlaunch.cli.doctor import examined  # a plain launch does without
+
+    return examined(launch)
+
+
 def _launch(given: Given, target: Sequence[str], role: Role) -> int:
     require_target(target)
     options = read(LaunchOptions, given)
-    launch = reserve(plan(observe(options, target, this_host(options, role))))
+    launch = reserve(checked(plan(observe(options, target, this_host(options, role)))))
     if read(Verbosity, given).verbose:
         from bindlaunch.report.plan import plan_place, plan_table  # it brings shlex and textwrap
 
@@ -59,7 +68,7 @@ run_command = Command(
     run,
     "[OPTIONS] TARGET [ARGS...]",
     {
-        "Placement": PLACEMENT_OPTIONS,
+        "Placement": {**PLACEMENT_OPTIONS, **among(LAUNCH_OPTIONS, WITH_DOCTOR)},
         "Program": documented(Program),
         "Several nodes": documented(Nodes),
         "Supervision": without(documented(Supervision), documented(Output)),

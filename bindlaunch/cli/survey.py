@@ -1,18 +1,34 @@
 """`survey`."""
 
+import json
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple, Optional
+from typing import Annotated, NamedTuple, Optional
 
 from bindlaunch.cli.command import Command, exactly
+from bindlaunch.cli.doctor import examine
 from bindlaunch.cli.run import PLACEMENT_OPTIONS
+from bindlaunch.context.hostlist import hosts
 from bindlaunch.context.model import Task
 from bindlaunch.errors import REFUSED, BindlaunchError, LaunchError
-from bindlaunch.inspect.survey import Facts, fold, machine_facts, plan_facts, survey_json, survey_text
+from bindlaunch.inspect.doctor.model import Finding
+from bindlaunch.inspect.gather import gather
+from bindlaunch.inspect.survey import (
+    Facts,
+    findings_text,
+    fold,
+    fold_findings,
+    machine_facts,
+    plan_facts,
+    survey_json,
+    survey_text,
+)
+from bindlaunch.options import values
 from bindlaunch.options.declaration import (
     FORMAT,
     Given,
+    Option,
     TableOrJson,
     given_by,
     options_of,
@@ -24,73 +40,71 @@ from bindlaunch.planning.host import Host, described_topology, find_task
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan
 from bindlaunch.policies.tasks import with_step_cpus
+from bindlaunch.topology.model import Grant, Topology
 
 NODES_DIFFER = 1
+NO_MACHINE = Topology((), (), Grant(frozenset(), frozenset(), frozenset()))
 DEFAULTS = given_by(Placement(nproc_per_node="auto", ib="single"))
 
 
 class View(NamedTuple):
     format: Annotated[TableOrJson, FORMAT] = "table"
+    wait: Annotated[float, Option("TIME", "how long to wait for the nodes, without MPI (1m)", values.seconds)] = 60.0
 
 
 def survey(given: Given, words: Sequence[str]) -> int:
-    """Under srun or mpirun, compare the job's nodes: their topology, and the plan that the
-    placement options give there. The status is 1 if they differ. It needs mpi4py."""
+    """Under srun or mpirun, compare the job's nodes: their topology, the plan that the
+    placement options give there, and what `doctor` finds. The status is 1 if they differ."""
     exactly(0, words, "survey [OPTIONS]")
-    style = read(View, given).format
-    facts, task = _look(read(LaunchOptions, {**DEFAULTS, **given}))
-    mpi = _mpi()
+    view = read(View, given)
+    facts, findings, task = _look(read(LaunchOptions, {**DEFAULTS, **given}))
     try:
-        world = mpi.COMM_WORLD
-        if task and task.size not in (world.size, None):
-            if task.rank:
-                return REFUSED
-            raise LaunchError(
-                f"{task.launcher} started {task.size} tasks, and MPI sees {world.size}",
-                remedy="give srun --mpi=pmix or --mpi=pmi2, or use the mpirun that mpi4py was built for",
-            )
-        gathered = world.gather((os.uname().nodename, facts))
-        if gathered is None:
-            return 0
-        groups = fold(dict(reversed(gathered)))  # of a node's tasks, the first stands for it
-        sys.stdout.write(survey_json(groups) if style == "json" else survey_text(groups))
-        sys.stdout.flush()
-        return NODES_DIFFER if len(groups) > 1 or "error" in groups[0].facts else 0
-    finally:
-        mpi.Finalize()
+        texts = gather(json.dumps([os.uname().nodename, facts, findings]), task, os.environ, view.wait)
+    except LaunchError:
+        if task and task.rank:  # the first says it for all
+            return REFUSED
+        raise
+    if texts is None:
+        return 0
+    # Of a node's tasks, the first stands for it.
+    nodes = {host: (facts, findings) for host, facts, findings in map(json.loads, reversed(texts))}
+    by_host = {host: facts for host, (facts, _) in nodes.items()}
+    if task and len(texts) < (task.size or 0):
+        silent = [
+            host
+            for host in hosts(task.host_list)
+            if host not in {name.partition(".")[0] for name in nodes} | nodes.keys()
+        ]
+        error = f"no answer in {view.wait:g} s; it hangs, or does not share this folder"
+        by_host.update({host: {"error": error} for host in silent or ["some tasks"]})
+    groups = fold(by_host)
+    found = fold_findings({host: [Finding(*each) for each in findings] for host, (_, findings) in nodes.items()})
+    sys.stdout.write(
+        survey_json(groups, found) if view.format == "json" else survey_text(groups) + findings_text(found)
+    )
+    return NODES_DIFFER if len(groups) > 1 or "error" in groups[0].facts else 0
 
 
-def _look(options: LaunchOptions) -> tuple[Facts, Optional[Task]]:
-    """A node that cannot be planned must still answer, or the others would wait for it."""
+def _look(options: LaunchOptions) -> tuple[Facts, list[Finding], Optional[Task]]:
+    """A node that cannot be probed or planned must still answer, or the others would wait for it."""
     facts: dict[str, str] = {}
-    task = None
+    findings: list[Finding] = []
+    task = find_task(os.environ, NO_MACHINE)
     try:
         topology = described_topology(options.machine)
-        task = find_task(os.environ, topology)
         topology = with_step_cpus(topology, options.placement, task) if task else topology
         facts.update(machine_facts(topology))
+        findings = examine(topology, options.machine, options.placement.ib_devices, os.environ).findings
         facts.update(plan_facts(plan(observe(options, (), Host(topology))).plan))
     except BindlaunchError as error:
         facts["error"] = str(error)
-    return facts, task
-
-
-def _mpi() -> Any:
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        cause = str(error).partition("\n")[0]
-        raise LaunchError(
-            f"survey gathers the nodes through MPI ({cause})", remedy="install mpi4py and an MPI library"
-        ) from error
-    return MPI
+    return facts, findings, task
 
 
 survey_command = Command(
     survey,
     "[OPTIONS]",
     {"Output": options_of(View), "Placement": PLACEMENT_OPTIONS},
-    "srun --mpi=pmix --nodes 16 --ntasks-per-node 1 --exclusive bindlaunch survey\n"
-    "mpirun --map-by ppr:1:node bindlaunch survey",
+    "srun --nodes 16 --ntasks-per-node 1 --exclusive bindlaunch survey\nmpirun --map-by ppr:1:node bindlaunch survey",
     runs_target=False,
 )

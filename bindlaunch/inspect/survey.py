@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from bindlaunch.errors import counted
 from bindlaunch.idlist import format_ids
+from bindlaunch.inspect.doctor.model import Finding
+from bindlaunch.inspect.doctor.rendering import finding_text
 from bindlaunch.policies.plan import Plan
 from bindlaunch.report.columns import printable
 from bindlaunch.topology.model import Topology
@@ -92,11 +94,25 @@ def survey_text(groups: Sequence[Group]) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def survey_json(groups: Sequence[Group]) -> str:
+def fold_findings(nodes: Mapping[str, Sequence[Finding]]) -> dict[Finding, list[str]]:
+    """Return each finding once, with its hosts, the broken first."""
+    found: dict[Finding, list[str]] = {}
+    for host in sorted(nodes, key=lambda host: (len(host), host)):
+        for finding in nodes[host]:
+            found.setdefault(finding, []).append(host)
+    return dict(sorted(found.items(), key=lambda pair: not pair[0].broken))
+
+
+def findings_text(found: Mapping[Finding, Sequence[str]]) -> str:
+    return "".join(f"{printable(_host_list(hosts))}: {finding_text(finding)}" for finding, hosts in found.items())
+
+
+def survey_json(groups: Sequence[Group], found: Mapping[Finding, Sequence[str]]) -> str:
     documents = [
         {**group._asdict(), "differences": list(differences(group.facts, groups[0].facts))} for group in groups
     ]
-    return json.dumps({"format": FORMAT, "groups": documents}) + "\n"
+    findings = [{**finding._asdict(), "hosts": hosts} for finding, hosts in found.items()]
+    return json.dumps({"format": FORMAT, "groups": documents, "findings": findings}) + "\n"
 
 
 def _host_list(hosts: Sequence[str]) -> str:

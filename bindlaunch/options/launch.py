@@ -89,6 +89,7 @@ class LaunchOptions(NamedTuple):
     supervision: Supervision = Supervision()
     ascend: Ascend = Ascend()
     ignored: Ignored = Ignored()
+    doctor: Annotated[bool, Option(help="check the node first, and refuse a broken device or port")] = False
 
     @property
     def needs_supervisor(self) -> bool:
@@ -98,3 +99,4 @@ class LaunchOptions(NamedTuple):
 
 
 WITHOUT_WAITING = given_by(Ascend(rank_table_timeout=0))  # the default of those who only look
+WITH_DOCTOR = given_by(LaunchOptions(doctor=True))

@@ -15,13 +15,14 @@ from collections.abc import Sequence
 from bindlaunch.errors import PlacementError
 from bindlaunch.idlist import format_ids
 from bindlaunch.topology.cpus import CPU
+from bindlaunch.topology.health import MEMLOCK_LINE, OPEN_DRIVER, PASSTHROUGH, read_health
 from bindlaunch.topology.locality.hints import STORED, stored_text
 from bindlaunch.topology.model import Grant, Topology
 from bindlaunch.topology.nccl import FILE_VARIABLES, SITE_FILE, read_settings
 from bindlaunch.topology.nics import MANAGEMENT_MARK
 from bindlaunch.topology.probe import probe
 from bindlaunch.topology.processor import read_processor
-from bindlaunch.topology.source import Source, command_path
+from bindlaunch.topology.source import Source, capacity_path, command_path
 from bindlaunch.topology.stored import FORMAT, MANIFEST
 from bindlaunch.topology.tools import ToolError
 from bindlaunch.topology.vendors import VENDORS, nvidia, with_links
@@ -29,7 +30,9 @@ from bindlaunch.topology.vendors import VENDORS, nvidia, with_links
 TOP = "machine"
 QUOTA_PERIOD_US = 1_000_000
 # Mount points and cgroups are named after hosts, users and pods, so the grant is written anew instead.
-KEPT_FOLDERS = re.compile(r"(sys/(?!fs\b)|proc/driver\b|proc/meminfo|commands/|notes$|etc/nv_tegra_release$)")
+KEPT_FOLDERS = re.compile(
+    r"(sys/(?!fs\b)|proc/driver\b|proc/(meminfo|cmdline|self/limits|sys/kernel/numa_balancing)$|commands/|notes$|etc/nv_tegra_release$)"
+)
 KFD_KEYS = "simd_count|cpu_cores_count|location_id|domain|drm_render_minor|vendor_id|device_id|gfx_target_version"
 KFD_LINK_KEYS = "type|node_to|max_bandwidth"
 KEPT_LINES = {
@@ -38,7 +41,13 @@ KEPT_LINES = {
     "/meminfo": r".*MemTotal:",
     "_board_": r".*PCIe Bus Info",
 }
-KEPT_WORDS = {"/vpd": MANAGEMENT_MARK, "/nv_tegra_release": r"R[0-9]+"}
+KEPT_WORDS = {
+    "/vpd": MANAGEMENT_MARK,
+    "/nv_tegra_release": r"R[0-9]+",
+    "/cmdline": PASSTHROUGH,
+    "/limits": MEMLOCK_LINE,
+    "driver/nvidia/version": OPEN_DRIVER,
+}
 
 
 def capture(source: Source, grant: Grant | None = None, locality: str | None = None) -> bytes:
@@ -49,6 +58,7 @@ def capture(source: Source, grant: Grant | None = None, locality: str | None = N
         with contextlib.suppress(ToolError):  # whoever reads the capture may name MIG devices
             nvidia.ask_nvml(recorder)
     with_links(topology, recorder)
+    read_health(recorder, topology)
     for vendor in VENDORS:
         with contextlib.suppress(PlacementError):
             probe(recorder, {}, vendor.name)
@@ -107,6 +117,12 @@ class _Recorder(Source):
             self.device_files.add(device_file)
         return opens
 
+    def capacity(self, folder: str) -> int | None:
+        size = self._inner.capacity(folder)
+        if size is not None:
+            self.files[capacity_path(folder)] = str(size)
+        return size
+
     def output(self, name: Sequence[str], argv: Sequence[str] | None = None) -> str:
         path = command_path(name)
         if path not in self._answers:
@@ -126,7 +142,7 @@ def _scrubbed(path: str, text: str) -> str:
             text = "".join(line for line in text.splitlines(keepends=True) if re.match(pattern, line))
     for ending, pattern in KEPT_WORDS.items():
         if path.endswith(ending):
-            text = " ".join(re.findall(pattern, text))
+            text = " ".join(found[0] for found in re.finditer(pattern, text))
     text = text.partition("Process id")[0]
     # The first eight digits of a UUID are enough to match a visibility variable.
     text = re.sub(r"((?:GPU|MIG)-[0-9a-fA-F]{8})[-0-9a-fA-F]+", r"\1", text)

@@ -80,6 +80,10 @@ class Source:
             raise ToolError("is not recorded in the capture")
         return recorded
 
+    def capacity(self, folder: str) -> int | None:
+        """Return the size in bytes of the file system there."""
+        return self.integer(capacity_path(folder))
+
     def integer(self, path: str, base: int = 10) -> int | None:
         try:
             return int((self.read(path) or "")[:32], base)
@@ -99,6 +103,10 @@ class Source:
 
 def command_path(name: Sequence[str]) -> str:
     return "commands/" + "_".join(name)
+
+
+def capacity_path(folder: str) -> str:
+    return command_path(["size", *folder.split("/")])
 
 
 def _text(data: bytes | None) -> str | None:
@@ -171,6 +179,13 @@ class LiveSource(FolderSource):
 
     def output(self, name: Sequence[str], argv: Sequence[str] | None = None) -> str:
         return run_tool(argv or name, TOOL_TIMEOUT_S)
+
+    def capacity(self, folder: str) -> int | None:
+        try:
+            size = os.statvfs("/" + folder)
+        except OSError:
+            return None
+        return size.f_blocks * size.f_frsize or None  # a tmpfs without a limit says 0
 
 
 class MemorySource(Source):

@@ -189,7 +189,14 @@ def test_survey_folds_equal_nodes_and_names_the_odd_one():
         "mlx5_1:1: down",
     ):
         assert difference in done.stdout
-    assert "--mpi=" in call(*A_TASK_A_NODE, "bindlaunch", "survey", env=mpich()).stderr
+    plain = call(*A_TASK_A_NODE, "--exclusive", "sh", "-c", "exec bindlaunch survey --topology $SLURMD_NODENAME")
+    assert (plain.returncode, plain.stdout) == (1, done.stdout) and "n2: broken: port mlx5_1:1 is down" in plain.stdout
+    assert not list(Path().glob(".bindlaunch-survey*"))
+
+
+def test_a_survey_under_plain_srun_names_a_node_that_does_not_answer():
+    done = call(*A_TASK_A_NODE, "sh", "-c", "[ $SLURMD_NODENAME = n2 ] || exec bindlaunch survey --wait 0.2")
+    assert done.returncode == 1 and "n2 differs:\n  error: no answer in 0.2 s" in done.stdout
 
 
 def test_a_job_that_submits_another_keeps_its_own_request_out_of_it():

@@ -32,3 +32,4 @@ class Vendor(NamedTuple):
     links: Callable[[Source, Sequence[Device]], Links] | None = None
     near_nodes: Callable[[Source], Mapping[str, frozenset[int]]] | None = None  # by PCI address
     users: Callable[[Source], Iterable[Use]] | None = None  # the driver's list of processes
+    counters: Callable[[Source], Mapping[str, Mapping[str, int]]] | None = None  # of its health, by PCI address

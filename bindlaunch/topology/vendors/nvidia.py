@@ -137,6 +137,11 @@ def near_nodes(source: Source) -> dict[str, frozenset[int]]:
     return {address: frozenset(numbered(nodes)) for address, nodes in _answers(source, "nodes").items()}
 
 
+def counters(source: Source) -> dict[str, dict[str, int]]:
+    pairs = {gpu: [field.partition("=") for field in fields] for gpu, fields in _answers(source, "health").items()}
+    return {gpu: {name: whole_number(value) or 0 for name, _, value in own} for gpu, own in pairs.items()}
+
+
 def links(source: Source, devices: Sequence[Device]) -> Links:
     """Count the NVLinks of each pair: their own, or as many as both have to the switches."""
     peers = {gpu: [normal_address(end) or end for end in ends] for gpu, ends in _answers(source, "links").items()}
@@ -212,4 +217,6 @@ def _match(entry: str, gpus: list[Gpu]) -> tuple[int | str, Gpu, int] | None:
     return (position, gpus[position], 0) if position < len(gpus) else None
 
 
-NVIDIA = Vendor("nvidia", 0x10DE, ("nvidiactl", "dxg"), (VARIABLE,), discover, TEGRA_RELEASE, links, near_nodes, users)
+NVIDIA = Vendor(
+    "nvidia", 0x10DE, ("nvidiactl", "dxg"), (VARIABLE,), discover, TEGRA_RELEASE, links, near_nodes, users, counters
+)

@@ -48,15 +48,31 @@ def users(nvml: Any, gpu: object) -> Iterator[object]:
         yield from (process.pid, process.usedGpuMemory or 0)
 
 
+def health(nvml: Any, gpu: object) -> Iterator[object]:
+    """Those counters that this model has."""
+    with contextlib.suppress(nvml.NVMLError):
+        kind = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED
+        yield f"uncorrected={nvml.nvmlDeviceGetTotalEccErrors(gpu, kind, nvml.NVML_VOLATILE_ECC)}"
+    with contextlib.suppress(nvml.NVMLError):
+        *_, pending, failed = nvml.nvmlDeviceGetRemappedRows(gpu)
+        yield from (f"rows_pending={pending}", f"rows_failed={failed}")
+    with contextlib.suppress(nvml.NVMLError):
+        yield f"pages_pending={nvml.nvmlDeviceGetRetiredPagesPendingStatus(gpu)}"
+    with contextlib.suppress(nvml.NVMLError):  # by its old name, which every driver knows
+        yield f"slowdown={nvml.nvmlDeviceGetCurrentClocksThrottleReasons(gpu)}"
+
+
 def main(question: str = "identity") -> None:
     import pynvml as nvml
 
-    ask = {each.__name__: each for each in (identity, nodes, links, users)}[question]
+    ask = {each.__name__: each for each in (identity, nodes, links, users, health)}[question]
     nvml.nvmlInit()
     for index in range(nvml.nvmlDeviceGetCount()):
         try:
             gpu = nvml.nvmlDeviceGetHandleByIndex(index)
-        except nvml.NVMLError:  # the count includes GPUs that we may not open
+        except nvml.NVMLError as error:  # the count includes GPUs that we may not open
+            if ask is health and error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_UNKNOWN):
+                print(index, "lost=1", sep="\t")
             continue
         fields = [nvml.nvmlDeviceGetPciInfo(gpu).busId, *ask(nvml, gpu)]
         print(*(field.decode() if isinstance(field, bytes) else field for field in fields), sep="\t")

@@ -1,0 +1,1 @@
+"""`doctor`: what is wrong with a node, before a job finds out."""

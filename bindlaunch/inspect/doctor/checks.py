@@ -1,0 +1,207 @@
+"""The checks, which are pure. Each yields findings, and as text the reason for what it could not judge."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from bindlaunch.errors import abridged
+from bindlaunch.inspect.doctor.model import Diagnosis, Finding, Subject
+from bindlaunch.policies.nics import nccl_allows
+from bindlaunch.report.columns import size
+from bindlaunch.topology.health import UNLIMITED, Health
+from bindlaunch.topology.model import Nic, Topology
+
+Verdicts = Iterator["Finding | str"]
+UNREAD = "it cannot be read"
+ENOUGH_SHM_BYTES = 10**9
+MEMORY_FAULTS = {
+    "uncorrected": "uncorrected memory errors",
+    "rows_pending": "bad memory rows that wait for a reset",
+    "pages_pending": "bad memory pages that wait for a reset",
+    "rows_failed": "bad memory rows that could not be replaced",
+}
+SLOWDOWNS = {0x08: "its hardware", 0x60: "heat", 0x80: "the power brake"}  # idling and the power cap are normal
+
+
+def diagnose(
+    topology: Topology, health: Health, named_ports: Sequence[str] | None, env: Mapping[str, str]
+) -> Diagnosis:
+    hca = topology.nccl_setting("NCCL_IB_HCA", env)
+    ports = [nic for nic in topology.nics if nic.label in health.port_states and (not hca or nccl_allows(hca, nic))]
+    ports = [
+        nic for nic in ports if ({nic.name, nic.label} & {*named_ports} if named_ports else nic.kind != "nvswitch")
+    ]
+    vendors, has_rdma = {device.vendor for device in topology.devices}, any(nic.active for nic in ports)
+    is_server = len(topology.cards) > 1 or bool(vendors and has_rdma)
+    has_verbs = any(nic.active and nic.kind in ("infiniband", "roce") for nic in ports)
+    # Grace wants its IOMMU on, and of other vendors' wishes nothing is known.
+    has_peers = (
+        is_server and bool(vendors & {"nvidia", "amd"}) and not any(node.device_memory for node in topology.nodes)
+    )
+    applies = {
+        devices: bool(topology.cards or vendors),
+        memory_errors: bool(vendors),
+        throttling: bool(vendors),
+        locality: bool(vendors) and len(topology.sockets_by_node()) > 1,
+        pcie_links: bool(vendors) or has_rdma,
+        adapter_ports: bool(ports),
+        locked_memory: has_rdma,
+        gpudirect: "nvidia" in vendors and has_verbs,
+        iommu: has_peers,
+        acs: has_peers,
+        shared_memory: bool(vendors),
+        numa_balancing: bool(vendors) and len(topology.nodes) > 1,
+        governor: is_server,
+    }
+    diagnosis, subject = Diagnosis([], [], {}), Subject(topology, health, ports)
+    for check in filter(applies.get, applies):
+        name, verdicts = check.__name__.replace("_", "-"), list(dict.fromkeys(check(subject)))
+        diagnosis.findings.extend(verdict for verdict in verdicts if isinstance(verdict, Finding))
+        diagnosis.unread.update((name, verdict) for verdict in verdicts if isinstance(verdict, str))
+        diagnosis.sound.extend(() if verdicts else [name])
+    return diagnosis
+
+
+def devices(subject: Subject) -> Verdicts:
+    topology, health, _ = subject
+    texts = [f"the driver has given up the device at {address}" for address in health.driverless]
+    texts += [f"GPU {index} has fallen off the bus" for index, own in health.counters.items() if own.get("lost")]
+    for text in texts:
+        yield Finding("device-lost", text, "the job has a device less, or hangs", "see dmesg, and reboot", broken=True)
+    if not topology.devices and topology.by_vendor and (notes := topology.by_vendor[0].notes):
+        remedy = notes[0].remedy or "check the driver, the container's devices and the visibility variables"
+        yield Finding("no-device", notes[0].text, "the job runs on CPUs, or fails", remedy, broken=True)
+
+
+def _counters(subject: Subject) -> dict[str, Mapping[str, int]]:
+    counters = subject.health.counters
+    return {name: counters.get(address, {}) for address, name in _device_names(subject).items()}
+
+
+def _device_names(subject: Subject) -> dict[str, str]:
+    return {each.location.pci or "": f"{each.vendor} {each.index}" for each in reversed(subject.topology.devices)}
+
+
+def memory_errors(subject: Subject) -> Verdicts:
+    for name, own in sorted(_counters(subject).items()):
+        if not own.keys() & MEMORY_FAULTS.keys():
+            yield subject.health.counters_problem or "some devices do not count them"
+        elif faults := [text for counter, text in MEMORY_FAULTS.items() if own.get(counter)]:
+            remedy = "have it replaced" if own.get("rows_failed") else "have it reset (nvidia-smi -r), or reboot"
+            yield Finding(
+                "memory-errors", f"{name} has {' and '.join(faults)}", "its rank can crash", remedy, broken=True
+            )
+
+
+def throttling(subject: Subject) -> Verdicts:
+    for name, own in sorted(_counters(subject).items()):
+        if "slowdown" not in own:
+            yield subject.health.counters_problem or "some devices do not report it"
+        elif causes := [text for bits, text in SLOWDOWNS.items() if own["slowdown"] & bits]:
+            text = f"{name} is slowed down by {' and '.join(causes)}"
+            yield Finding("throttled", text, "all ranks wait for it at every step", "have cooling and power checked")
+
+
+def locality(subject: Subject) -> Verdicts:
+    if any(device.location.node is None for device in subject.topology.devices):
+        yield "the machine hides some devices' NUMA nodes; see --locality"
+
+
+def pcie_links(subject: Subject) -> Verdicts:
+    adapters = {nic.location.pci or "": nic.name for nic in subject.ports if nic.active}
+    for address, name in sorted({**_device_names(subject), **adapters}.items()):
+        if address not in subject.health.pci_links:
+            yield "some widths cannot be read"
+        for link in subject.health.pci_links.get(address, ()):
+            if link.lanes < link.best_lanes:
+                state, part = f"{link.lanes} of {link.best_lanes} lanes", link.lanes / link.best_lanes
+            elif address in adapters and 0 < link.gts < link.best_gts:  # an idle GPU lowers its speed
+                state, part = f"{link.gts:g} of {link.best_gts:g} GT/s", link.gts / link.best_gts
+            else:
+                continue
+            text, cost = f"a PCIe link to {name} ({address}) runs at {state}", f"it carries {part:.0%} of what it could"
+            yield Finding("slow-pcie-link", text, cost, "have the card reseated, and the slot's setting checked")
+
+
+def adapter_ports(subject: Subject) -> Verdicts:
+    """Sound nodes have ports with no cable, so each is held against those that are there for the same purpose."""
+    topology, health, ports = subject
+
+    def purpose(nic: Nic) -> object:
+        is_rail = any(nic.location.shared_switch_depth(card) for card in topology.cards)
+        return nic.kind, health.adapter_models[nic.name], is_rail
+
+    def card(nic: Nic) -> str:
+        return (nic.physical_function or nic.location.pci or nic.name).partition(".")[0]
+
+    up = [nic for nic in ports if nic.active]
+    for nic in ports:
+        peers, state = [other for other in up if purpose(other) == purpose(nic)], health.port_states[nic.label]
+        fastest = max((peer.gbps or 0 for peer in peers), default=0)
+        is_missed = (peers or (not up and nic.kind != "roce")) and card(nic) not in map(card, up)
+        if state in ("INIT", "ARMED") or (not nic.active and is_missed):
+            remedy = "check its cable and switch" if state == "DOWN" else "check the subnet manager"
+            cost = "ranks must use a farther port, or cannot reach other nodes"
+            remedy += ", or name the ports in use with --ib-devices"
+            yield Finding("port-down", f"port {nic.label} is {state.lower()}", cost, remedy, broken=True)
+        elif nic.active and nic.gbps and nic.gbps < fastest:
+            text = f"port {nic.label} runs at {nic.gbps:g} Gb/s, and others like it at {fastest:g}"
+            yield Finding("slow-port", text, "collectives go at the slowest port's pace", "check its cable and switch")
+
+
+def locked_memory(subject: Subject) -> Verdicts:
+    limit, sizes = subject.health.locked_bytes, [node.memory_bytes or 0 for node in subject.topology.nodes]
+    if limit is None:
+        yield UNREAD
+    elif limit < (sum(sizes) or UNLIMITED):
+        remedy = "give --ulimit memlock=unlimited, or raise the hard limit (Docker: --ulimit memlock=-1)"
+        yield Finding("locked-memory", f"only {size(limit)} may be locked", "RDMA can fail to register buffers", remedy)
+
+
+def gpudirect(subject: Subject) -> Verdicts:
+    if subject.health.has_gpudirect is None:
+        yield "the driver's kind cannot be read"
+    elif not subject.health.has_gpudirect:
+        text = "NVIDIA's proprietary driver runs without nvidia_peermem"
+        remedy = "modprobe nvidia_peermem, or install the open driver"
+        yield Finding("no-gpudirect", text, "traffic between nodes is copied through host memory", remedy)
+
+
+def iommu(subject: Subject) -> Verdicts:
+    modes = {name: subject.health.iommu.get(address) for address, name in _device_names(subject).items()}
+    if None in modes.values():
+        yield "its mode cannot be read"
+    if names := sorted(name for name, mode in modes.items() if mode and mode.startswith("DMA")):
+        cost = "transfers between devices are slow, or hang"
+        yield Finding("iommu", f"the IOMMU translates for {abridged(names)}", cost, "boot with iommu=pt")
+
+
+def acs(subject: Subject) -> Verdicts:
+    yield "only root can read it (lspci -vvv); on bare metal it should be off"
+
+
+def shared_memory(subject: Subject) -> Verdicts:
+    if (capacity := subject.health.shm_bytes) is None:
+        yield UNREAD
+    elif capacity < ENOUGH_SHM_BYTES:
+        cost, remedy = "data loaders and NCCL die of a bus error", "give the container --shm-size 8g or --ipc host"
+        yield Finding("small-shm", f"/dev/shm holds only {size(capacity)}", cost, remedy)
+
+
+def numa_balancing(subject: Subject) -> Verdicts:
+    if subject.health.numa_balancing is None:
+        yield UNREAD
+    elif subject.health.numa_balancing:
+        cost = "the kernel unmaps pages to see who uses them, which stalls transfers"
+        yield Finding("numa-balancing", "automatic NUMA balancing is on", cost, "sysctl kernel.numa_balancing=0")
+
+
+def governor(subject: Subject) -> Verdicts:
+    if not subject.health.governors:
+        yield UNREAD
+    elif others := sorted(subject.health.governors - {"performance"}):
+        cost, remedy = (
+            "cores that wait for a device slow down, and start its next work late",
+            "cpupower frequency-set -g performance",
+        )
+        yield Finding("governor", f"the CPUs' governor is {' and '.join(others)}", cost, remedy)
