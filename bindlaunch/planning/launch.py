@@ -35,7 +35,8 @@ class Launch(NamedTuple):
         if self.is_first_on_node:
             return [message for message in self.plan.messages if message.kind == "warning"]
         has_own_view = self.own_task and self.own_task.private_devices
-        return [note.about(self.plan.ranks[0].name) for note in self.observed.host.topology.messages if has_own_view]
+        own = [note for note in self.observed.host.topology.messages if has_own_view and note.kind == "warning"]
+        return [note.about(self.plan.ranks[0].name) for note in own]
 
 
 def followed(plan: Plan, observed: Observed, job: Job) -> Plan:
