@@ -18,6 +18,7 @@ import psutil
 
 import bindlaunch
 from benchmarks.following import following
+from benchmarks.hardware import doctoring, locating
 from benchmarks.measuring import BINDLAUNCH, Command, launchers, medians, seconds_to_call, show, start, wait_for_files
 from benchmarks.why import asking, naming
 from tests.support.machines import dgx_a100
@@ -167,6 +168,8 @@ BENCHMARKS = {
         rank_tables,
         sweeping,
         following,
+        locating,
+        doctoring,
     )
 }
 ON_REQUEST = {"naming": naming}
