@@ -12,7 +12,7 @@ from tests.support.running import ROOT, call, lines, output, read, write
 
 pytestmark = [needs.module("build"), needs.programs("git"), pytest.mark.xdist_group("installation")]
 OLDEST, NEWEST = (
-    pytest.param(name, marks=needs.programs(name)) for name in ("supported-python3.9", "supported-python3.13")
+    pytest.param(name, marks=needs.programs(name)) for name in ("supported-python3.9", "supported-python3.14")
 )
 PROJECT = (
     "bindlaunch",
