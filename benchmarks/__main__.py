@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 import bindlaunch
+from benchmarks import warm
 from benchmarks.following import following
 from benchmarks.hardware import doctoring, locating
 from benchmarks.measuring import BINDLAUNCH, Command, launchers, medians, seconds_to_call, show, start, wait_for_files
@@ -172,7 +173,7 @@ BENCHMARKS = {
         doctoring,
     )
 }
-ON_REQUEST = {"naming": naming}
+ON_REQUEST = {"naming": naming, **warm.BENCHMARKS}
 
 
 def main() -> None:

@@ -59,7 +59,7 @@ def _launch(given: Given, target: Sequence[str], role: Role) -> int:
     supervision = launch.observed.options.supervision
     if launch.replaces_us:
         become(launch.plan, supervision)
-    return supervise(launch.plan, supervision)
+    return supervise(launch.plan, supervision, read(Verbosity, given).verbose)
 
 
 LAUNCH_OPTIONS = options_of(LaunchOptions, Verbosity)

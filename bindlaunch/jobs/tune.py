@@ -112,6 +112,7 @@ class Tuner:
     def _run(self, name: str, launcher: Launcher, progress: Progress) -> float:
         launch = self._prepared(self._settings[name])
         with tempfile.NamedTemporaryFile("ab+", buffering=0, prefix="bindlaunch-tune-") as log:
+            launcher.warm_up(launch.plan, launch.observed.options.supervision)
             began = time.perf_counter()
             pid = launcher.start(launch.plan, launch.observed.options.supervision, output=log.fileno())
             while pid not in (ended := launcher.wait(progress.refresh_s)):

@@ -27,7 +27,7 @@ def become(plan: Plan, supervision: Supervision) -> NoReturn:
 
 
 @system_limits("cannot start the job")
-def supervise(plan: Plan, supervision: Supervision) -> int:
+def supervise(plan: Plan, supervision: Supervision, verbose: bool = False) -> int:
     """Run the job and return its exit status. The process should exit with it."""
     # Each task of `exec` would pay a sixth of its start-up for these.
     from bindlaunch.launch.output.record import Record
@@ -51,7 +51,7 @@ def supervise(plan: Plan, supervision: Supervision) -> int:
             say(f"logs are in {record.folder}; choose their place with --log-dir")
 
     def run(on_start: Callable[[], None] | None = None) -> int:
-        launcher = Launcher(supervision)
+        launcher = Launcher(supervision, verbose)
         return launcher.finish(launcher.start(plan, supervision, record=record, on_start=on_start))
 
     if supervision.detach:

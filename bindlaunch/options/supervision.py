@@ -35,6 +35,22 @@ class Output(NamedTuple):
         return bool(self.log_dir or self.tee or self.redirects)
 
 
+class Warm(NamedTuple):
+    warm: Annotated[bool, Option(help="import the libraries once, and fork the ranks", in_trials=True)] = False
+    preload: Annotated[
+        tuple[tuple[str, ...], ...],
+        Option("MODULES", "the same, with these modules too", v.modules, repeats=True, in_trials=True),
+    ] = ()
+
+    @property
+    def is_on(self) -> bool:
+        return self.warm or bool(self.preload)
+
+    @property
+    def modules(self) -> list[str]:
+        return [name for names in self.preload for name in names]
+
+
 class Supervision(NamedTuple):
     grace: Annotated[
         Optional[float], Option("TIME", "from TERM to KILL (30s)", v.seconds, ("--shutdown-timeout",), in_trials=True)
@@ -67,6 +83,7 @@ class Supervision(NamedTuple):
         Option("NAME=VALUE", "set a limit, such as nproc=unlimited", v.limit, repeats=True, in_trials=True),
     ] = ()
     detach: Annotated[bool, Option(help="return once the ranks are up")] = False
+    warm: Warm = Warm()
     output: Output = Output()
     # torchrun
     signals_to_handle: Annotated[tuple[int, ...], Option("LIST", parse=v.signals, in_trials=True)] = ()

@@ -106,6 +106,13 @@ def names(text: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(nonempty(text.strip(", ")).replace(",", " ").split()))
 
 
+def modules(text: str) -> tuple[str, ...]:
+    for name in (found := names(text)):
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise InputError(f"{excerpt(name)} is not the name of a module", remedy="write it as `import` does")
+    return found
+
+
 def node_range(text: str) -> NodeRange:
     fewest, colon, most = text.partition(":")
     count = integer(1, 1_000_000)

@@ -148,6 +148,8 @@ def _of_places(rank: Audited, topology: Topology) -> Iterator[tuple[str, str, st
     local = {core.node for core in topology.cores if not rank.cpus.isdisjoint(core.cpus)} & with_memory
     pages = rank.seen.bytes_by_node or {}
     total, remote = sum(pages.values()), sum(size for node, size in pages.items() if node not in local)
+    excused = min(remote, rank.seen.inherited_bytes)
+    total, remote = total - excused, remote - excused
     if local and total >= SMALLEST_JUDGED_BYTES and remote > total / 2:
         yield (
             "remote-memory",

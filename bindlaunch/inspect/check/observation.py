@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from bindlaunch import processes
 from bindlaunch.inspect.check.discovery import Rank
+from bindlaunch.launch.warm.parent.protocol import INHERITED
 from bindlaunch.topology.grant import Cgroups
 from bindlaunch.topology.source import LiveSource
 
@@ -33,6 +34,7 @@ class Observation(NamedTuple):
     parent_cpus: frozenset[int]
     bytes_by_node: Mapping[int, int] | None  # None: we may not read them
     throttled_periods: int
+    inherited_bytes: int = 0  # from a warm parent, on whose node they stay until they are written
 
 
 def observe(ranks: Sequence[Rank], interval_s: float) -> list[Observation]:
@@ -58,6 +60,11 @@ def observe(ranks: Sequence[Rank], interval_s: float) -> list[Observation]:
             _affinity(process.parent) if process.parent else frozenset(),
             _memory(rank.family),
             _throttled_periods(rank.pid) - before,
+            sum(
+                int(size)
+                for pid in rank.family
+                for size in re.findall(rf"{INHERITED}([0-9]+)", processes.read(pid, "maps"))
+            ),
         )
         for rank, before in zip(ranks, throttled)
         if rank.pid in seen and (process := processes.describe(rank.pid)) and process.state != "Z"

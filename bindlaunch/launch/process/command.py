@@ -42,12 +42,12 @@ class RankCommand:
     """All that a process needs to become a rank, worked out before the fork."""
 
     def __init__(self, rank: RankPlan, binder: Binder, env: Mapping[str, str]) -> None:
-        self._rank, self._binding = rank, binding_calls(rank, binder)
+        self.rank, self._binding = rank, binding_calls(rank, binder)
         words = [*binder_words(rank, binder), *rank.argv]
         self._program = program = words[0]
         self._argv = list(map(encoded, words))
         self._path = _located(program)
-        self._env = {**env, "PWD": absolute(rank.folder)} if rank.folder else env
+        self.env = {**env, "PWD": absolute(rank.folder)} if rank.folder else env
         if rank.folder and not os.path.isdir(rank.folder):
             raise LaunchError(
                 f"cannot start {rank.name}: its folder {rank.folder} has been deleted",
@@ -55,7 +55,7 @@ class RankCommand:
             )
 
     def become(self) -> NoReturn:
-        rank = self._rank
+        rank = self.rank
         try:
             for call in self._binding:
                 call()
@@ -79,12 +79,12 @@ class RankCommand:
 
     def _exec(self) -> NoReturn:
         try:
-            os.execve(self._path, self._argv, self._env)
+            os.execve(self._path, self._argv, self.env)
         except OSError as error:
             if error.errno != errno.ENOEXEC or _is_binary(self._path):
                 raise
         # As in a shell, a script without a #! line is the shell's.
-        os.execve("/bin/sh", [b"sh", encoded(self._path), *self._argv[1:]], self._env)
+        os.execve("/bin/sh", [b"sh", encoded(self._path), *self._argv[1:]], self.env)
 
 
 @cache

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from signal import SIGCONT, SIGTERM
 
-from bindlaunch import processes
 from bindlaunch.launch.process.listeners import catches, first_to_stop, ignores
 from bindlaunch.launch.process.signalling import signal_each
 from bindlaunch.processes import Process
 
 
 class Descent:
-    def __init__(self, ranks: Collection[int], number: int, followed: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        ranks: Collection[int],
+        number: int,
+        descendants: Callable[[], list[Process]],
+        followed: Collection[int] = (),
+    ) -> None:
         """Ask the ranks, by their pids, to end. With SIGCONT, they have been asked by somebody else."""
-        everyone = processes.descendants(os.getpid())
+        self._descendants, everyone = descendants, descendants()
         if followed:  # a target without a handler comes last: its death would interrupt the workers of mp.spawn
             ranks = {*followed, *(each.pid for each in everyone if each.pid in ranks and catches(each, SIGTERM))}
         self._groups = frozenset(ranks)
@@ -28,7 +33,7 @@ class Descent:
 
     def go_on(self) -> None:
         """Ask the orphans whose rank has gone. One that has left its rank's group may serve any, and comes last."""
-        everyone = processes.descendants(os.getpid())
+        everyone = self._descendants()
         orphans = [each for each in everyone if each.parent == os.getpid() and not self._was_asked(each)]
         # One that ignores TERM, as multiprocessing's resource tracker does, may be waiting for the rest to end.
         busy = {

@@ -23,6 +23,7 @@ class ProcessTree:
         self._loop, self._on_exit, self._on_all_gone = loop, on_exit, on_all_gone
         self.running: dict[int, Worker] = {}
         self.followed: Callable[[], Collection[int]] = tuple  # the workers that a followed target has started
+        self.residents: set[int] = set()  # children that outlast an attempt, and are left alone with all below them
         self._is_empty = True
         self._descend: Callable[[], None] | None = None
 
@@ -31,7 +32,7 @@ class ProcessTree:
         self._is_empty = False
 
     def everyone(self) -> list[Process]:
-        return processes.descendants(os.getpid())
+        return processes.descendants(os.getpid(), self.residents)
 
     def reap(self, first: int = -1) -> None:
         """Collect those that have ended. SIGCHLD names the earliest, which wait4 alone would not find."""
@@ -41,14 +42,23 @@ class ProcessTree:
         try:
             while self._collect(-1):
                 pass
+            is_empty = self._has_only_residents()
         except ChildProcessError:
+            is_empty = True
+        if is_empty:
             self._is_empty, self._descend = True, None
             self._on_all_gone()
         if self._descend:
             self._descend()
 
+    def _has_only_residents(self) -> bool:
+        if self.running or not self.residents:
+            return False
+        return all(child.pid in self.residents for child in processes.children(os.getpid()))
+
     def _collect(self, which: int) -> bool:
         pid, wait_status, usage = os.wait4(which, os.WNOHANG)
+        self.residents.discard(pid)
         if worker := self.running.pop(pid, None):
             worker.returncode = os.waitstatus_to_exitcode(wait_status)
             worker.ended, worker.peak_memory_bytes = time.time(), usage.ru_maxrss * 1024
@@ -73,7 +83,7 @@ class ProcessTree:
         if processes.proc_is_ours():
             from bindlaunch.launch.process.descent import Descent  # a job that ends by itself needs none of it
 
-            self._descend = Descent(self.running, number, self.followed()).go_on
+            self._descend = Descent(self.running, number, self.everyone, self.followed()).go_on
             self._await_followed()
         else:
             signal_groups(self.running, number if number == signal.SIGCONT else signal.SIGTERM)
@@ -90,6 +100,13 @@ class ProcessTree:
         targets = self.everyone()
         signal_groups(self.running, number)
         signal_each([process for process in targets if process.group not in self.running], number)
+
+    def evict(self) -> None:
+        """Kill the residents, at the end of the job."""
+        if self.residents:
+            self.residents.clear()
+            self._is_empty = False
+            self.kill()
 
     def kill(self) -> Message | None:
         """Return a report if something survives even that."""

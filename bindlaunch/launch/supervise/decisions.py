@@ -49,6 +49,8 @@ class Decisions:
                 break
             if state.now < self._deadline:
                 pause_s = min(FIRST_BACK_OFF_S * 2 ** min(restart - 1, 16), LONGEST_BACK_OFF_S)
+                if restart == 1 and self._supervision.warm.is_on:
+                    pause_s = 0
                 yield actions.Say(remark(f"restart {restart} of {most} in {pause_s:g} s"))
                 yield from self._wait(state.told_to_stop, min(state.now + pause_s, self._deadline))
             if state.told_to_stop():

@@ -12,7 +12,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from bindlaunch import processes
 from bindlaunch.errors import REFUSED, LaunchError
@@ -30,20 +30,25 @@ from bindlaunch.messages import say
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Plan
 
+if TYPE_CHECKING:
+    from bindlaunch.launch.supervise.series import Series, StandIn
+    from bindlaunch.launch.warm.parents import Parents
+
 SUPERVISOR_SLACK_S = 3 * KILL_WAIT_S  # after the grace period, before a supervisor counts as stuck itself
 
 
 class Launcher:
     """Takes over this process's signals and children for good, so it belongs in a process that exits afterwards."""
 
-    def __init__(self, supervision: Supervision) -> None:
+    def __init__(self, supervision: Supervision, verbose: bool = False) -> None:
         raise_limits(supervision.ulimit)
         self._grace_s = max(supervision.grace_s, supervision.failure_grace or 0)
         self._stopping = heeded(*STOPPING, *supervision.signals_to_handle)
         self._signals = {*self._stopping, *heeded(*RELAYED, signal.SIGTSTP), signal.SIGCHLD, signal.SIGWINCH}
         self._pipes: dict[int, int] = {}  # to each supervisor, by its pid
         self._give_up_at: float | None = None
-        self._oom = OomWatch()
+        self._oom, self._verbose = OomWatch(), verbose
+        self._series: Series | None = None
         self.stop_signal: int | None = None
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_BLOCK, self._signals)
@@ -52,6 +57,16 @@ class Launcher:
         gc.enable()
         # A shell that execs us leaves us its background jobs.
         self._bystanders = {child.pid for child in processes.children(os.getpid())}
+
+    def warm_up(self, plan: Plan, supervision: Supervision) -> Series | None:
+        """Have the warm parent ready for a job of a series, if it is to have one. `start` does this if need be."""
+        if not supervision.warm.is_on:
+            return None
+        from bindlaunch.launch.supervise.series import Series
+
+        self._series = self._series or Series(supervision, self._stopping, self._bystanders)
+        self._series.prepare(plan, supervision)
+        return self._series
 
     def start(
         self,
@@ -63,18 +78,26 @@ class Launcher:
         on_start: Callable[[], None] | None = None,
         on_end: Callable[[int, bool], None] | None = None,
     ) -> int:
-        """Start a job and return its supervisor's pid. With `output`, the job writes there and reads nothing.
+        """Start a job and return its supervisor's pid. With `output` it is one of a series, which writes there.
 
         The supervisor makes the two calls, so they happen even if we are killed: one when the ranks are up, and one
         with the status and whether the job was stopped from outside.
         """
         with system_limits("cannot start a process"):
+            series = self.warm_up(plan, supervision) if output is not None else None
             listen, tell = os.pipe()
             pid = os.fork()
         if pid == 0:
             for descriptor in (tell, *self._pipes.values()):
                 os.close(descriptor)
-            _supervise(lambda: Supervisor(plan, supervision, listen, self._oom, record, on_start), output, on_end)
+            os.setsid()
+            if series:
+                _supervise(lambda: series.stand_in(plan, supervision, listen, self._oom), output, on_end)
+            _supervise(
+                lambda: Supervisor(plan, supervision, listen, self._oom, record, on_start, self._parents(supervision)),
+                output,
+                on_end,
+            )
         os.close(listen)
         os.set_blocking(tell, False)
         self._pipes[pid] = tell
@@ -107,6 +130,13 @@ class Launcher:
             with contextlib.suppress(OSError):
                 os.write(pipe, bytes([number]))
 
+    def _parents(self, supervision: Supervision) -> Parents | None:
+        if not supervision.warm.is_on:
+            return None
+        from bindlaunch.launch.warm.parents import Parents
+
+        return Parents(supervision, self._verbose)
+
     def _suspend(self) -> None:
         began = time.monotonic()
         self.tell(signal.SIGTSTP)
@@ -122,6 +152,7 @@ class Launcher:
         with contextlib.suppress(ChildProcessError):
             while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
                 pid, returncode = reaped[0], os.waitstatus_to_exitcode(reaped[1])
+                self._bystanders.discard(pid)
                 if pid in self._pipes:
                     os.close(self._pipes.pop(pid))
                     ended[pid] = exit_status(returncode)
@@ -149,12 +180,19 @@ class Launcher:
             time.sleep(KILL_ROUND_S)
 
 
+def resume() -> NoReturn:
+    """The start of a supervisor that a warm parent has exec'd."""
+    from bindlaunch.launch.supervise.series import take_over
+
+    create, on_end = take_over()
+    _supervise(create, None, on_end)
+
+
 def _supervise(
-    create: Callable[[], Supervisor], output: int | None, on_end: Callable[[int, bool], None] | None
+    create: Callable[[], Supervisor | StandIn], output: int | None, on_end: Callable[[int, bool], None] | None
 ) -> NoReturn:
     status = REFUSED
     try:
-        os.setsid()
         with system_limits("cannot supervise the job"):
             if output is not None:
                 redirect(output)

@@ -10,6 +10,7 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from bindlaunch.environment.supervision import RESTART_COUNT, attempt_variables
 from bindlaunch.errors import LaunchError, abridged
@@ -36,6 +37,9 @@ from bindlaunch.launch.verdict import Ending, lacks_culprit
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
 
+if TYPE_CHECKING:
+    from bindlaunch.launch.warm.parents import Parents
+
 LATE_SIGNAL_S = 0.3
 
 
@@ -46,8 +50,9 @@ class Supervisor:
         supervision: Supervision,
         launcher: int,
         oom: OomWatch,
-        record: Record | None,
-        on_start: Callable[[], None] | None,
+        record: Record | None = None,
+        on_start: Callable[[], None] | None = None,
+        parents: Parents | None = None,
     ) -> None:
         self._plan, self._supervision, self._record, self._on_start = plan, supervision, record, on_start
         stopping = heeded(*STOPPING, *supervision.signals_to_handle)
@@ -71,6 +76,9 @@ class Supervisor:
             env = {**self._inherited, **plan.ranks[0].env}
             self._follower = Follower(plan.following, self._loop, env, self._output.say)
             self._tree.followed = self._follower.workers
+        self._parents = parents
+        if parents:
+            parents.attach(self._loop, self._state.told_to_stop, self._output.say, self._tree.residents)
 
     def run(self) -> int:
         """Run the job, with its restarts, and return its exit status."""
@@ -83,6 +91,7 @@ class Supervisor:
             self._tree.kill()
             raise
         finally:
+            self._tree.evict()
             self._error_files.discard()
         status = self._decisions.status
         if self._record:
@@ -157,7 +166,7 @@ class Supervisor:
         self._workers = []
         self._oom.reset()
         try:
-            with system_limits("cannot start the ranks"), Forker(self._loop) as forker:
+            with system_limits("cannot start the ranks"), self._forker(action.attempt) as forker:
                 for rank in (*self._plan.helpers, *self._plan.ranks):
                     self._start(rank, action.attempt, forker)
                     self._loop.step(deadline=0)
@@ -171,6 +180,14 @@ class Supervisor:
             self._hear(events.Refused(error.status, error.message))
         if self._record:
             self._record.begin_attempt(self._workers, self._output)
+
+    def _forker(self, attempt: int) -> Forker:
+        if not self._parents:
+            return Forker(self._loop)
+        from bindlaunch.launch.warm.spawn import WarmForker
+
+        self._parents.prepare(self._plan, self._inherited, self._limits)
+        return WarmForker(self._loop, self._parents, is_last=attempt >= self._supervision.max_restarts)
 
     def _start(self, rank: RankPlan, attempt: int, forker: Forker) -> None:
         error_file = self._error_files.path(rank, attempt, self._output.rank_folder(rank, attempt))
