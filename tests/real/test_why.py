@@ -11,6 +11,12 @@ from tests.support.running import OTHER_USER, ROOT, call, output, read, wait_for
 
 TORCH, LONG = needs.module("torch"), pytest.mark.long
 GUEST = needs.programs("qemu-system-x86_64", "busybox", "cpio", "kmod")
+# The emulated machine is some hundred times slower than the time limits allow for.
+PATIENT = (
+    "from bindlaunch.launch.stacks import model, spy, taking; "
+    "model.ANSWER_S, spy.LIMIT_S, taking.ROUND_LIMIT_S = 600, 200, 300; "
+    "from bindlaunch.cli.main import main; main()"
+)
 
 
 @TORCH
@@ -74,13 +80,13 @@ def test_under_yama_a_user_sees_all_stacks_or_is_told_what_to_do():
     script = f"""
         user="{OTHER_USER}"
         echo 1 >/proc/sys/kernel/yama/ptrace_scope; cd /tmp
-        $user {python} -m bindlaunch --nproc-per-node 3 --cpu off sh -c '"$0" "$1"; true' {python} "$1" & job=$!
+        $user {python} -c "{PATIENT}" --nproc-per-node 3 --cpu off sh -c '"$0" "$1"; true' {python} "$1" & job=$!
         until [ $(ls | grep -c ^ready) = 4 ]; do kill -0 $job; sleep 3; done
         py-spy dump --nonblocking --pid $(pgrep -n -f stuck_job)  # as root, which fills the guest's slow file cache
         $user py-spy dump --nonblocking --pid $(pgrep -n -f stuck_job) >"$OLDPWD/direct" 2>&1 || true
-        $user {python} -m bindlaunch why --format json >"$OLDPWD/scope1"
+        $user {python} -c "{PATIENT}" why --format json >"$OLDPWD/scope1"
         echo 2 >/proc/sys/kernel/yama/ptrace_scope
-        $user {python} -m bindlaunch why >"$OLDPWD/scope2"
+        $user {python} -c "{PATIENT}" why >"$OLDPWD/scope2"
         touch go; wait $job
     """
     output(
