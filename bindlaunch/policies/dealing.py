@@ -178,7 +178,7 @@ def _by_cache(cores: list[Core], sizes: list[int]) -> list[list[Core]]:
     return pieces
 
 
-def evened(shares: list[list[Core]]) -> list[list[Core]]:
+def evened(shares: list[list[Core]], homes: Sequence[Homes]) -> list[list[Core]]:
     """Swap fast cores for slow ones until, on each socket, the claimants' fast ones differ by at most one."""
     for socket in {core.socket for share in shares for core in share}:
         fast, slow = (
@@ -192,11 +192,15 @@ def evened(shares: list[list[Core]]) -> list[list[Core]]:
             )
             if len(fast[rich]) - len(fast[poor]) <= 1:
                 break
-            given, taken = fast[rich].pop(), slow[poor].pop()
+            given, taken = _pop_far(fast[rich], homes[rich]), _pop_far(slow[poor], homes[poor])
             shares[rich][shares[rich].index(given)], shares[poor][shares[poor].index(taken)] = taken, given
             fast[poor].append(given)
             slow[rich].append(taken)
     return shares
+
+
+def _pop_far(cores: list[Core], homes: Homes) -> Core:
+    return cores.pop(max(range(len(cores)), key=lambda place: (cores[place].node not in homes, place)))
 
 
 def narrowed(cores: Sequence[Core], allowed: frozenset[int]) -> list[Core]:

@@ -74,7 +74,7 @@ class Shares:
 
     def _deal(self, cores: Sequence[Core], homes: Sequence[Homes]) -> list[list[Core]]:
         shares = deal(cores, homes, self.distances)
-        return evened(shares) if self._placement.priority_cpus else shares
+        return evened(shares, homes) if self._placement.priority_cpus else shares
 
     def _homes(self, *nodes: int | None) -> Homes:
         return tuple(home for home in map(self.distances.home, nodes) if home is not None)

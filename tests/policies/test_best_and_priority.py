@@ -132,3 +132,8 @@ def test_a_few_cores_a_rank_are_the_priority_ones_and_a_rank_without_any_is_told
     assert sorted(cpu for rank in plan.ranks for cpu in rank.cpus) == sorted(parse_ids("0-7,64-71"))
     assert plan.ranks[0].reason.endswith("2 with priority")
     assert "get none" in DGX.plan(8, priority_cpus=parse_ids("0-7")).warnings[0]
+
+
+def test_a_rank_pays_for_its_priority_cores_with_far_ones():
+    ranks = DGX.plan(8, priority_cpus=parse_ids("0-7,64-71")).ranks
+    assert all(rank.reason.startswith("8 cores on its device's node") for rank in ranks)
