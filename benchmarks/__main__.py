@@ -20,6 +20,7 @@ import bindlaunch
 from benchmarks import warm
 from benchmarks.following import following
 from benchmarks.hardware import doctoring, locating
+from benchmarks.joining import joining, many_nodes
 from benchmarks.measuring import BINDLAUNCH, Command, launchers, medians, seconds_to_call, show, start, wait_for_files
 from benchmarks.why import asking, naming
 from tests.support.machines import dgx_a100
@@ -163,6 +164,8 @@ BENCHMARKS = {
         planning,
         relaying,
         failing,
+        joining,
+        many_nodes,
         idling,
         checking,
         asking,

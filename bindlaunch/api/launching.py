@@ -24,7 +24,7 @@ from bindlaunch.options.declaration import (
     read,
     without,
 )
-from bindlaunch.options.launch import WITH_DOCTOR, WITHOUT_WAITING, LaunchOptions
+from bindlaunch.options.launch import WITH_DOCTOR, WITHOUT_WAITING, LaunchOptions, Nodes
 from bindlaunch.options.placement import Machine
 from bindlaunch.options.rules import settled_supervision
 from bindlaunch.options.supervision import Supervision
@@ -40,7 +40,8 @@ from bindlaunch.topology.probe import live_grant
 from bindlaunch.topology.vendors import with_vendor
 
 _RUN_OPTIONS = without(options_of(Supervision), given_by(Supervision(detach=True)))
-_PLAN_OPTIONS = without(options_of(LaunchOptions), {**options_of(Supervision), **WITH_DOCTOR})
+_JOINING = given_by(Nodes(join="off", join_timeout=1, node_timeout=1))  # a plan is one node's, and has its numbers
+_PLAN_OPTIONS = without(options_of(LaunchOptions), {**options_of(Supervision), **WITH_DOCTOR, **_JOINING})
 
 
 def probe(
@@ -66,7 +67,7 @@ def make_plan(
     if isinstance(command, (str, bytes, os.PathLike)):
         raise InputError("the command is a list of words", remedy=f"write [{as_word(command)!r}]")
     probed, words = topology if isinstance(topology, Topology) else None, list(map(as_word, command))
-    given = as_given({**options, "topology": None if probed else topology}, _PLAN_OPTIONS)
+    given = {**as_given({**options, "topology": None if probed else topology}, _PLAN_OPTIONS), **_JOINING}
     if words and topology is None:
         wanted = read(LaunchOptions, given)
         return reserve(plan_launch(observe(wanted, words, this_host(wanted)))).plan

@@ -47,7 +47,13 @@ def checked(launch: Launch) -> Launch:
 def _launch(given: Given, target: Sequence[str], role: Role) -> int:
     require_target(target)
     options = read(LaunchOptions, given)
-    launch = reserve(checked(plan(observe(options, target, this_host(options, role)))))
+    launch, meeting = checked(plan(observe(options, target, this_host(options, role)))), None
+    if launch.job.is_joined:
+        from bindlaunch.planning.joining import reserve_joined  # it brings json, hashlib and subprocess
+
+        launch, meeting = reserve_joined(launch)
+    else:
+        launch = reserve(launch)
     if read(Verbosity, given).verbose:
         from bindlaunch.report.plan import plan_place, plan_table  # it brings shlex and textwrap
 
@@ -59,7 +65,7 @@ def _launch(given: Given, target: Sequence[str], role: Role) -> int:
     supervision = launch.observed.options.supervision
     if launch.replaces_us:
         become(launch.plan, supervision)
-    return supervise(launch.plan, supervision, read(Verbosity, given).verbose)
+    return supervise(launch.plan, supervision, read(Verbosity, given).verbose, meeting)
 
 
 LAUNCH_OPTIONS = options_of(LaunchOptions, Verbosity)

@@ -130,6 +130,7 @@ class Job(NamedTuple):
     node_rank: int = 0
     master: Master = Master()
     size_is_known: bool = True
+    is_joined: bool = False  # its nodes will agree on the numbers above, which are a guess until then
     under_torchrun: bool = False  # whose store and counters then stand
     devices: tuple[Device, ...] = ()  # all that it may use on this node
     hosts: tuple[str, ...] = ()  # by node rank, if all are known and a framework needs them

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
-from typing import NoReturn
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
 from bindlaunch.idlist import whole_number
 from bindlaunch.launch.obstacles import absolute, system_limits
@@ -14,6 +15,9 @@ from bindlaunch.launch.process.limits import lowering_calls, raise_limits
 from bindlaunch.messages import say
 from bindlaunch.options.supervision import FAILURE_FILE, Supervision
 from bindlaunch.policies.plan import Plan
+
+if TYPE_CHECKING:
+    from bindlaunch.launch.join.meeting import Meeting
 
 
 def become(plan: Plan, supervision: Supervision) -> NoReturn:
@@ -27,7 +31,7 @@ def become(plan: Plan, supervision: Supervision) -> NoReturn:
 
 
 @system_limits("cannot start the job")
-def supervise(plan: Plan, supervision: Supervision, verbose: bool = False) -> int:
+def supervise(plan: Plan, supervision: Supervision, verbose: bool = False, meeting: Meeting | None = None) -> int:
     """Run the job and return its exit status. The process should exit with it."""
     # Each task of `exec` would pay a sixth of its start-up for these.
     from bindlaunch.launch.output.record import Record
@@ -40,7 +44,7 @@ def supervise(plan: Plan, supervision: Supervision, verbose: bool = False) -> in
             os.dup2(nothing.fileno(), 0)
     if plan.ranks[0].folder or supervision.output.keeps_logs or supervision.detach:
         absolute(os.curdir)  # refuse a deleted working folder before anything is written
-    if plan.ranks[0].folder:
+    if plan.ranks[0].folder and not meeting:  # a joined node does not know its ranks' numbers yet
         from bindlaunch.launch.output.rankdir import prepare_folders
 
         prepare_folders([rank.folder for rank in plan.ranks if rank.folder], plan.stage)
@@ -52,7 +56,12 @@ def supervise(plan: Plan, supervision: Supervision, verbose: bool = False) -> in
 
     def run(on_start: Callable[[], None] | None = None) -> int:
         launcher = Launcher(supervision, verbose)
-        return launcher.finish(launcher.start(plan, supervision, record=record, on_start=on_start))
+        start = partial(launcher.start, plan, supervision, record=record, on_start=on_start)
+        if not meeting:
+            return launcher.finish(start())
+        from bindlaunch.launch.join.supervisor import JoinedSupervisor
+
+        return launcher.finish(start(supervisor=partial(JoinedSupervisor, meeting)))
 
     if supervision.detach:
         return detach(run, plan, record.folder if record else None)

@@ -84,6 +84,17 @@ def is_victim(ending: Ending) -> bool:
     return any(re.search(VICTIMS_WORDS, text) for text in words)
 
 
+def gist(ending: Ending) -> Ending:
+    """Return an ending that weighs the same, with nothing of the rank's output but the first line of its exception."""
+    raised = _exceptions(ending)
+    if is_victim(ending):
+        raised = ["Connection closed by peer"]
+    elif raised and not re.search(OUR_DOING, raised[0]):
+        raised = [message for message in raised if not re.search(f"{VICTIMS_WORDS}|{OUR_DOING}", message)][-1:]
+    exception = raised[0].partition("\n")[0] if raised else None
+    return ending._replace(exception=exception, last_lines=None if ending.last_lines is None else ())
+
+
 def last_lines(output: bytes) -> list[str]:
     """Return the end of a rank's output as an `Ending` holds it: what a terminal would show, less empty lines."""
     text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", output.decode(errors="replace"))

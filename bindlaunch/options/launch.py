@@ -41,18 +41,38 @@ class Folders(NamedTuple):
 
 class Nodes(NamedTuple):
     nnodes: Annotated[
-        Optional[v.NodeRange], Option("N", "not needed under srun, mpirun or in a pod, nor are the next", v.node_range)
+        Optional[v.NodeRange], Option("N", "or MIN:MAX; srun, mpirun and pods give this and the next", v.node_range)
     ] = None
     node_rank: Annotated[Optional[int], Option("N", "this node's number, from 0", v.integer(0, 999_999))] = None
     master_addr: Annotated[Optional[str], Option("HOST", "the host of rank 0")] = None
     master_port: Annotated[Optional[int], Option("PORT", "a free one on one node", v.integer(0, 65535))] = None
     hostfile: Annotated[Optional[str], Option("FILE", "in place of the above: DeepSpeed's or Open MPI's")] = None
+    join: Annotated[
+        Literal["auto", "on", "off"], Option("WHEN", "the nodes' launchers act as one: auto (if needed), on, off")
+    ] = "auto"
+    join_timeout: Annotated[Optional[float], Option("TIME", "how long to wait for nodes (10m)", v.positive_seconds)] = (
+        None
+    )
+    node_timeout: Annotated[
+        Optional[float], Option("TIME", "after this long without a word, a node is lost (30s)", v.positive_seconds)
+    ] = None
     # torchrun
     standalone: Annotated[bool, Option()] = False
     rdzv_endpoint: Annotated[Optional[v.Endpoint], Option("HOST:PORT", parse=v.endpoint)] = None
     rdzv_backend: Annotated[Optional[str], Option("NAME")] = None
     rdzv_id: Annotated[Optional[str], Option("ID")] = None
+    rdzv_conf: Annotated[str, Option("TEXT", parse=str)] = ""
+    local_addr: Annotated[Optional[str], Option("HOST")] = None
     role: Annotated[str, Option("NAME", parse=str)] = "default"
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.nnodes is not None and self.nnodes.fewest < self.nnodes.most
+
+    @property
+    def is_numbered(self) -> bool:
+        """Say whether each node brings its own number, as under torchrun's static backend."""
+        return self.rdzv_backend in (None, "static") and not self.is_elastic
 
 
 class Ascend(NamedTuple):
@@ -71,8 +91,6 @@ class Ascend(NamedTuple):
 class Ignored(NamedTuple):
     """These configure parts of torchrun that we do not have."""
 
-    rdzv_conf: Annotated[str, Option("TEXT", parse=str)] = ""
-    local_addr: Annotated[Optional[str], Option("HOST")] = None
     monitor_interval: Annotated[Optional[float], Option("TIME", parse=v.seconds)] = None
     use_env: Annotated[bool, Option()] = False
     start_method: Annotated[Literal["spawn", "fork", "forkserver"], Option()] = "spawn"

@@ -86,6 +86,12 @@ def seconds(text: str) -> float:
     return total
 
 
+def positive_seconds(text: str) -> float:
+    if (value := seconds(text)) < 1:
+        raise InputError(f"{excerpt(text)} is less than a second", remedy="give a longer time")
+    return value
+
+
 def time_limit(text: str) -> float | None:
     """As with timeout(1), zero is no limit."""
     return seconds(text) or None
@@ -116,7 +122,10 @@ def modules(text: str) -> tuple[str, ...]:
 def node_range(text: str) -> NodeRange:
     fewest, colon, most = text.partition(":")
     count = integer(1, 1_000_000)
-    return NodeRange(count(fewest), count(most if colon else fewest))
+    nodes = NodeRange(count(fewest), count(most if colon else fewest))
+    if nodes.fewest > nodes.most:
+        raise InputError(f"{excerpt(text)} is not MIN:MAX", remedy="put the smaller number first")
+    return nodes
 
 
 def endpoint(text: str) -> Endpoint | None:

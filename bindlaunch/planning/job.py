@@ -30,7 +30,7 @@ def number_job(observed: Observed, notes: Notes) -> tuple[Job, Task | None]:
         job = job_of_node(observed)
     _warn_of_a_split_job(observed, job, notes)
     local_ranks = [own.local_rank] if own else range(len(job.ranks))
-    check_supervision(options.supervision, len(job.ranks), has_other_launchers=job.world_size > len(local_ranks))
+    check_supervision(options.supervision, len(job.ranks), job.world_size > len(local_ranks) and not job.is_joined)
     if (wrapped := options.program.wrap_ranks) and min(wrapped) >= job.world_size and job.size_is_known:
         raise InputError(f"--wrap-ranks {format_ids(wrapped)}: the ranks are {format_ids(range(job.world_size))}")
     for policy in (options.placement.cpu, options.placement.mem):
@@ -51,7 +51,13 @@ def _warn_of_a_split_job(observed: Observed, job: Job, notes: Notes) -> None:
     nodes, task, env = observed.options.nodes, observed.host.task, observed.env
     held = whole_number(env.get("SLURM_JOB_NUM_NODES")) or 1
     if not task:
-        is_meant = nodes.standalone or nodes.nnodes == (1, 1) or job.node_rank or nodes.node_rank is not None
+        is_meant = (
+            not nodes.is_numbered
+            or nodes.standalone
+            or nodes.nnodes == (1, 1)
+            or job.node_rank
+            or nodes.node_rank is not None
+        )
         if held > 1 and not is_meant and "SLURM_STEP_NUM_TASKS" not in env:
             notes.warn(
                 f"this Slurm job holds {held} nodes, but without srun only this one starts ranks",
@@ -63,7 +69,7 @@ def _warn_of_a_split_job(observed: Observed, job: Job, notes: Notes) -> None:
                 f"the master is {address}, which sends each of {task.launcher}'s {task.nnodes} nodes to itself",
                 remedy="leave the address out, or name the first node",
             )
-        if not observed.own_task and nodes.node_rank not in (None, task.rank, task.node_rank):
+        if not (observed.own_task or job.is_joined) and nodes.node_rank not in (None, task.rank, task.node_rank):
             notes.warn(
                 f"--node-rank is {nodes.node_rank} on {task.launcher}'s node {task.rank}, so another may have it too",
                 remedy="leave the option out",
@@ -74,11 +80,11 @@ def shared_folder(pattern: str) -> PlacementError:
     return PlacementError(f"--rank-dir {pattern} would give two ranks one folder", remedy="put {rank} in it")
 
 
-def check_supervision(supervision: Supervision, local_size: int, has_other_launchers: bool) -> None:
-    if supervision.max_restarts and has_other_launchers:
+def check_supervision(supervision: Supervision, local_size: int, acts_alone: bool) -> None:
+    if supervision.max_restarts and acts_alone:
         raise InputError(
-            "--max-restarts cannot be agreed between the launchers of several nodes or tasks",
-            remedy=f"use Slurm's requeue (sbatch --requeue), or let torchrun restart: {AROUND_EXEC}",
+            "--max-restarts needs joined nodes, with one launcher on each",
+            remedy=f"leave it out, or let torchrun restart: {AROUND_EXEC}",
         )
     named = {
         "--stdin-rank": {supervision.output.stdin_rank or 0},

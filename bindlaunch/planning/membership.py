@@ -26,6 +26,8 @@ def job_of_node(observed: Observed) -> Job:
     """Describe the job of which we start one node's ranks."""
     nodes, ranks = observed.options.nodes, count_ranks(observed.host.topology, observed.options.placement)
     task = None if nodes.standalone else observed.host.task
+    if is_joined(observed, nnodes := _most_nodes(nodes, task)):
+        return _joined_job(observed, task if task and task.size != 1 else None, nnodes, ranks)
     nnodes = _count_nodes(nodes, task)
     if nnodes == 1 or (task and task.size == 1):
         task = None
@@ -35,6 +37,42 @@ def job_of_node(observed: Observed) -> Job:
         master = master._replace(claim="required")
     first = node_rank * ranks
     return Job(tuple(range(first, first + ranks)), nnodes * ranks, nnodes, node_rank, master)
+
+
+def is_joined(observed: Observed, nnodes: int) -> bool:
+    """Say whether the launchers of this many nodes are to act as one."""
+    options, task = observed.options, observed.host.task
+    nodes, supervision = options.nodes, options.supervision
+    if nnodes == 1 or nodes.join == "off":
+        return False
+    if observed.own_task or options.program.follow or (task and task.has_agent):
+        if nodes.join == "on":
+            raise InputError(
+                "--join on needs one launcher on each node, which starts the ranks itself", remedy="leave it out"
+            )
+        return False
+    counts_itself = isinstance(options.placement.nproc_per_node, str) and not observed.table
+    needs_it = supervision.max_restarts or supervision.shortest_silence_s or counts_itself or not nodes.is_numbered
+    return nodes.join == "on" or bool(needs_it)
+
+
+def _most_nodes(nodes: Nodes, task: Task | None) -> int:
+    return nodes.nnodes.most if nodes.nnodes else _count_nodes(nodes, task)
+
+
+def _joined_job(observed: Observed, task: Task | None, nnodes: int, ranks: int) -> Job:
+    nodes, master = observed.options.nodes, master_of_nodes(observed, task)
+    launchers = (task.size if task else None) or nnodes
+    if task and nodes.node_rank is None and launchers < (nodes.nnodes.fewest if nodes.nnodes else nnodes):
+        raise InputError(f"--nnodes is more than the {launchers} that {task.launcher} started", remedy="leave it out")
+    if nodes.is_numbered:
+        node_rank = _node_rank(nodes, task, max(nnodes, launchers), master.address)
+    elif task:
+        node_rank = _node_rank(Nodes(), task, launchers, master.address)
+    else:
+        node_rank = min(nodes.node_rank or 0, nnodes - 1)
+    first = node_rank * ranks
+    return Job(tuple(range(first, first + ranks)), nnodes * ranks, nnodes, node_rank, master, is_joined=True)
 
 
 def completed(observed: Observed, task: Task, notes: Notes) -> Task:
@@ -94,8 +132,8 @@ def _count_nodes(nodes: Nodes, task: Task | None) -> int:
     fewest, nnodes = nodes.nnodes
     if fewest != nnodes:
         raise InputError(
-            f"--nnodes {fewest}:{nnodes} is elastic, which only torchrun can do",
-            remedy=f"wrap its ranks: {AROUND_EXEC}",
+            f"--nnodes {fewest}:{nnodes} needs joined nodes, with one launcher on each",
+            remedy=f"give one number, or wrap torchrun's ranks: {AROUND_EXEC}",
         )
     if task and nnodes > 1 and task.size not in (nnodes, 1, None) and nodes.node_rank is None:
         raise InputError(f"--nnodes is {nnodes}, but {task.launcher} started {task.size}", remedy="leave --nnodes out")
@@ -130,9 +168,7 @@ def _node_rank(nodes: Nodes, task: Task | None, nnodes: int, master: str | None)
         shift = place_in_step(master, task) if master else 0
         node_rank = ((task.node_rank or 0) - shift) % nnodes if shift or task.rank_by_list is not None else task.rank
     elif nnodes > 1 and nodes.rdzv_backend not in (None, "static"):
-        raise InputError(
-            "only torchrun numbers nodes as they arrive", remedy=f"give --node-rank, or wrap its ranks: {AROUND_EXEC}"
-        )
+        raise InputError("only joined nodes are numbered as they arrive", remedy="give each its --node-rank")
     else:
         node_rank = 0
     if node_rank >= nnodes:

@@ -33,6 +33,8 @@ def plan(observed: Observed) -> Launch:
         job = job._replace(hosts=_hosts(observed, job))
     if job.master.mpi_size and not job.master.address:
         notes.remark("MASTER_ADDR and MASTER_PORT are agreed through MPI when the job starts")
+    if job.is_joined:
+        notes.remark("the nodes are joined: they agree on the ranks' numbers and MASTER_PORT when the job starts")
     placed = followed(_placed(observed, job, _place(observed, job, own, notes), notes), observed, job)
     return Launch(observed, job, own, with_commands(placed, observed, job))
 
@@ -99,13 +101,22 @@ def _placed(observed: Observed, job: Job, ranks: list[RankPlan], notes: Notes) -
         job.nnodes,
         options.placement.binder,
         tuple(notes),
-        helpers=(_msrun_scheduler(ranks),) if options.ascend.msrun and ranks[0].rank == 0 else (),
+        helpers=_helpers(observed, ranks),
         files=((table.real_path, table.unwritten_text),) if table and table.unwritten_text else (),
         stage=options.folders.stage,
     )
 
 
-def _msrun_scheduler(ranks: list[RankPlan]) -> RankPlan:
-    """It mostly sleeps, so it gets no CPUs of its own."""
+def renumbered(launch: Launch, job: Job) -> Plan:
+    """Return the plan of the same placed ranks, as members of this job."""
+    ranks = [rank._replace(rank=job.ranks[rank.local_rank]) for rank in launch.plan.ranks]
+    plan = launch.plan._replace(ranks=tuple(ranks), world_size=job.world_size, nnodes=job.nnodes)
+    return with_commands(plan._replace(helpers=_helpers(launch.observed, ranks)), launch.observed, job)
+
+
+def _helpers(observed: Observed, ranks: list[RankPlan]) -> tuple[RankPlan, ...]:
+    """MindSpore's scheduler mostly sleeps, so it gets no CPUs of its own."""
+    if not observed.options.ascend.msrun or ranks[0].rank:
+        return ()
     cpus = tuple(sorted({cpu for rank in ranks for cpu in rank.cpus}))
-    return ranks[0]._replace(helper="scheduler", cpus=cpus, memory=Memory())
+    return (ranks[0]._replace(helper="scheduler", cpus=cpus, memory=Memory()),)

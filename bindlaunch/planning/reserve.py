@@ -25,7 +25,7 @@ def reserve(launch: Launch) -> Launch:
     observed.target.require()
     master = _claimed(_agreed(launch.job.master), notes)
     if observed.options.ascend.msrun:
-        master = master._replace(ip=_resolved(master.address or ""))
+        master = master._replace(ip=resolved(master.address or ""))
     job = launch.job._replace(master=master)
     plan = with_commands(launch.plan._replace(messages=tuple(notes)), observed, job)
     return launch._replace(job=job, plan=made_ready(plan, observed.options.placement.mem is not None))
@@ -113,7 +113,7 @@ def _ask_mpi(size: int) -> tuple[str, int]:
     return answer[0], int(answer[1])
 
 
-def _resolved(host: str) -> str:
+def resolved(host: str) -> str:
     try:
         return host if ":" in host else _socket.gethostbyname(host)
     except (OSError, UnicodeError) as error:

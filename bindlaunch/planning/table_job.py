@@ -10,6 +10,7 @@ from bindlaunch.errors import InputError, counted, excerpt
 from bindlaunch.notes import Notes
 from bindlaunch.options.launch import LaunchOptions
 from bindlaunch.planning.master import given_master, inherited_master, inherited_port
+from bindlaunch.planning.membership import is_joined
 from bindlaunch.planning.observe import Observed
 from bindlaunch.planning.table import FoundTable
 
@@ -30,12 +31,14 @@ def job_of_table(observed: Observed, found: FoundTable, notes: Notes) -> tuple[J
                 f"{name} is {excerpt(inherited)}, but the ranks get {count}, from {table.path}", remedy="unset it"
             )
     port_range = shared_port_range({each.id: each.lowest_device for each in table.servers})
+    master = _master(observed, found, ranks[task.local_rank if task else 0] == 0, notes)
     job = Job(
         ranks=ranks,
         world_size=table.size,
         nnodes=len(table.servers),
         node_rank=table.servers.index(server),
-        master=_master(observed, found, ranks[task.local_rank if task else 0] == 0, notes),
+        master=master,
+        is_joined=bool(master.address) and is_joined(observed, len(table.servers)),
         table=TablePlace(found.real_path, tuple(entry.device_id for entry in server.entries), port_range),
     )
     return job, task and task._replace(rank=ranks[task.local_rank], local_size=len(ranks))

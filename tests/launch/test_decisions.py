@@ -219,3 +219,9 @@ def test_every_history_ends_in_time_with_each_attempt_cleared(history, on_failur
     steps = [actions.StartRanks, actions.KillAll, actions.EndAttempt]
     assert [type(action) for _, action in job.done if type(action) in steps] in (steps, steps * 2, steps * 3)
     assert job.done[-1][0] <= 100 + 1 + 30  # the limit, the leftovers' second and the grace
+
+
+def test_a_rank_that_slurms_term_reaches_first_has_not_failed():
+    history = (1, Exited(A, 143, may_be_slurms_doing=True)), (1.5, Signalled(SIGTERM, ranks_have_it=True))
+    job = Replay(*history, (2, Exited(B, 143), AllGone()), max_restarts=3)
+    assert (job.status, [failed for _, _, failed, _ in job.of(actions.EndAttempt)]) == (143, [None])

@@ -95,9 +95,10 @@ def test_a_signal_ends_the_restarts(jobs):
     assert launcher.wait(PATIENCE_S) in (143, 1)
 
 
-def test_restarts_on_several_nodes_are_refused_with_what_works():
-    message = refusal(run("--nnodes", 2, "--node-rank", 1, "--master-addr", "localhost", "--max-restarts", 1, "true"))
-    assert "requeue" in message and "torchrun" in message and "bindlaunch exec" in message
+def test_restarts_on_nodes_that_are_not_joined_are_refused_with_what_works():
+    second = ("--nnodes", 2, "--node-rank", 1, "--master-addr", "localhost", "--join", "off")
+    message = refusal(run(*second, "--max-restarts", 1, "true"))
+    assert "joined nodes" in message and "torchrun" in message and "bindlaunch exec" in message
 
 
 def test_the_time_limit_covers_the_whole_job(jobs):

@@ -365,3 +365,30 @@ def test_check_follows_mpirun_through_the_step_of_its_daemons():
     """
     ended(queued("-N2", "-n2", write("job", script)))
     assert sorted(rank["rank"] for rank in json.loads(read("audit"))["ranks"]) == [0, 1]
+
+
+UNTIL_STOPPED = ("sh", "-c", "touch up.$TORCHELASTIC_RESTART_COUNT.$RANK; exec sleep 600")
+
+
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=needs.module("torch"))])
+def test_a_job_that_slurm_ends_is_no_failure_and_is_not_restarted(nodes):
+    launch = ("srun", "bindlaunch", "--nproc-per-node=2", "--max-restarts=3", "--log-dir=logs", *UNTIL_STOPPED)
+    job = queued(f"--nodes={nodes}", "--ntasks-per-node=1", "--cpus-per-task=2", f"--wrap={shlex.join(launch)}")
+    wait_for_files("up.0.*", 2 * nodes)
+    live = json.loads(output(run("why", "--format", "json", f"slurm:{job}")))
+    assert [(rank["host"], rank["state"]) for rank in live["ranks"]] == [
+        (f"n{1 + rank // 2}", "sleeping") for rank in range(2 * nodes)
+    ]
+    call("scancel", job)
+    ended(job)
+    assert "stopped by Slurm" in read("job.out") and not re.search("restart|rank [0-9]", read("job.out"))
+    after = json.loads(output(run("why", "--format", "json", f"slurm:{job}")))
+    assert (after["state"], after["cause"], len(after["ranks"])) == ("stopped", None, 2 * nodes)
+
+
+@needs.module("torch")
+def test_a_submitted_job_restarts_on_both_nodes_with_nothing_more_typed():
+    script = "echo $TORCHELASTIC_RESTART_COUNT $RANK $(uname -n) >> seen; until [ $(wc -l < seen) -gt 1 ]; do :; done; "
+    script += "[ $TORCHELASTIC_RESTART_COUNT$RANK != 01 ]"
+    output(run("submit", "--nodes", 2, "--time", "5m", "--max-restarts", 1, "--wait", "sh", "-c", script))
+    assert sorted(read("seen").splitlines()) == ["0 0 n1", "0 1 n2", "1 0 n1", "1 1 n2"]

@@ -66,7 +66,9 @@ def _walk(top: str, base: str, rank_folders: set[str]) -> Iterator[str]:
         yield from (os.path.join(folder, name) for name in (*names, *links))
 
 
-def prepare_folders(folders: Sequence[str], patterns: Sequence[str]) -> None:
+def prepare_folders(folders: Sequence[str], patterns: Sequence[str]) -> list[int]:
+    """Return the descriptors that keep other jobs out of them."""
+    locks: list[int] = []
     files = staged_files(patterns, folders)
     for folder in folders:
         with os_errors(f"cannot create the rank's folder {folder}"):
@@ -75,16 +77,17 @@ def prepare_folders(folders: Sequence[str], patterns: Sequence[str]) -> None:
         raise InputError("--rank-dir gives two ranks one folder, by way of a link or of `..`", remedy="choose another")
     for number, folder in enumerate(folders):
         with os_errors(f"cannot prepare the rank's folder {folder}"):
-            _lock(folder, hold=number < MOST_LOCKS_HELD)
+            locks += _lock(folder, hold=number < MOST_LOCKS_HELD)
     kept: set[str] = set()
     for folder in folders:
         with os_errors(f"cannot prepare the rank's folder {folder}"):
             kept |= _renew(folder, files)
     if kept:
         say(f"the ranks have changed their copies of {abridged(sorted(kept))}, which stay as they are")
+    return locks
 
 
-def _lock(folder: str, hold: bool) -> None:
+def _lock(folder: str, hold: bool) -> list[int]:
     """Hold the folder until this process ends: a rerun must not pull the code from under a running job."""
     descriptor = os.open(os.path.join(folder, STAGED_LIST), os.O_RDWR | os.O_CREAT, 0o666)
     try:
@@ -97,6 +100,7 @@ def _lock(folder: str, hold: bool) -> None:
         hold = False
     if not hold:
         os.close(descriptor)
+    return [descriptor] if hold else []
 
 
 def _renew(folder: str, files: Mapping[str, str]) -> set[str]:

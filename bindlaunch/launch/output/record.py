@@ -59,6 +59,7 @@ class Record:
             "ended": None,
             "status": None,
             "supervisor": None,
+            "slurm_job": os.environ.get("SLURM_JOB_ID"),
             "flight_recorder": dump_prefixes(plan.ranks),
             "attempts": self._attempts,
             "plan": plan_document(_without_secrets(plan)),
@@ -86,6 +87,13 @@ class Record:
         failed_rank = failed and (failed.rank.helper or failed.rank.rank)
         self._attempts[-1].update(state=state, status=status, failed_rank=failed_rank, stacks=stacks)
         self._update(output, endings if status else {})
+
+    def amend(self, run: Mapping[str, object], attempt: Mapping[str, object], say: Callable[[Message], None]) -> None:
+        """Add what the nodes have agreed on, of the run and of its latest attempt."""
+        self._document.update(run)
+        if attempt:
+            self._attempts[-1].update(attempt)
+        self._try_to_write(say)
 
     def finish(self, status: int, say: Callable[[Message], None]) -> None:
         self._document.update(ended=time.time(), status=status)

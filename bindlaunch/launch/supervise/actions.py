@@ -1,7 +1,7 @@
 """What the supervisor can be told to do. Deadlines are on the clock of the events, and infinite where there is none."""
 
 # No `from __future__ import annotations`: NamedTuple would compile each one at every launch.
-from typing import NamedTuple, Optional, Union
+from typing import Any, NamedTuple, Optional, Union
 
 from bindlaunch.notes import Message
 
@@ -65,6 +65,30 @@ class EndAttempt(NamedTuple):
     stopped: frozenset[str]
 
 
+class Tell(NamedTuple):
+    """Send a letter to the coordinator of several nodes."""
+
+    letter: Any
+
+
+class ReportEndings(NamedTuple):
+    """Tell it how this node's ranks have ended."""
+
+    stopped: frozenset[str]
+
+
 Action = Union[
-    StartRanks, Wait, SignalRanks, Suspend, ShowStacks, Weigh, AskToEnd, KillAll, Say, NameLeftovers, EndAttempt
+    StartRanks,
+    Wait,
+    SignalRanks,
+    Suspend,
+    ShowStacks,
+    Weigh,
+    AskToEnd,
+    KillAll,
+    Say,
+    NameLeftovers,
+    EndAttempt,
+    Tell,
+    ReportEndings,
 ]

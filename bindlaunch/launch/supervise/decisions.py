@@ -20,6 +20,7 @@ NEVER = float("inf")
 FIRST_BACK_OFF_S, LONGEST_BACK_OFF_S = 0.5, 30.0
 LEFTOVER_PATIENCE_S = 1.0
 CULPRIT_PATIENCE_S = 5.0
+SLURM_PATIENCE_S = 1.0  # for the TERM that has reached a rank to reach us
 HELPER_PATIENCE_S = 5.0
 PATIENCE_S = 2.0  # before we say what we are waiting for
 
@@ -31,6 +32,14 @@ class Outcome(NamedTuple):
     reason: Message | None = None
     failed: str | None = None
     may_restart: bool = False
+
+
+def allowed_silence(supervision: Supervision, is_starting: bool) -> tuple[float, str]:
+    """Return the seconds, and what to say when they are over."""
+    allowed_s = (supervision.start_timeout if is_starting else supervision.hang_timeout) or NEVER
+    what = "a line that matches --progress" if supervision.progress else "anything"
+    option = "--start-timeout" if is_starting else "--hang-timeout"
+    return allowed_s, f"no rank has written {what} for {allowed_s:g} s ({option})"
 
 
 class Decisions:
@@ -48,11 +57,7 @@ class Decisions:
             if not outcome.may_restart or state.told_to_stop():
                 break
             if state.now < self._deadline:
-                pause_s = min(FIRST_BACK_OFF_S * 2 ** min(restart - 1, 16), LONGEST_BACK_OFF_S)
-                if restart == 1 and self._supervision.warm.is_on:
-                    pause_s = 0
-                yield actions.Say(remark(f"restart {restart} of {most} in {pause_s:g} s"))
-                yield from self._wait(state.told_to_stop, min(state.now + pause_s, self._deadline))
+                yield from self._back_off(restart, state.told_to_stop)
             if state.told_to_stop():
                 outcome = self._interrupted()
             elif state.now >= self._deadline:
@@ -74,6 +79,13 @@ class Decisions:
         state = self._state
         return not state.told_to_stop() and (not state.attempt.failure or self._supervision.on_failure == "wait")
 
+    def _back_off(self, restart: int, interrupted: Callable[[], bool]) -> Iterator[Action]:
+        pause_s = min(FIRST_BACK_OFF_S * 2 ** min(restart - 1, 16), LONGEST_BACK_OFF_S)
+        if restart == 1 and self._supervision.warm.is_on:
+            pause_s = 0
+        yield actions.Say(remark(f"restart {restart} of {self._supervision.max_restarts} in {pause_s:g} s"))
+        yield from self._wait(interrupted, min(self._state.now + pause_s, self._deadline))
+
     def _attempt(self, number: int) -> Generator[Action, None, Outcome]:
         attempt = self._state.attempt = Attempt()
         yield actions.StartRanks(number, self._deadline)
@@ -90,27 +102,27 @@ class Decisions:
             yield actions.KillAll()
         if attempt.stuck:
             outcome = outcome._replace(status=outcome.status or REFUSED, may_restart=False)
+        yield from self._end(attempt, outcome)
+        return outcome
+
+    def _end(self, attempt: Attempt, outcome: Outcome) -> Iterator[Action]:
         yield actions.EndAttempt(outcome.status, outcome.failed, frozenset(attempt.stopped))
         yield from map(actions.Say, filter(None, (outcome.reason, attempt.stuck)))
-        return outcome
 
     def _watch(self, attempt: Attempt) -> Generator[Action, None, Outcome]:
         """Wait for a reason to stop."""
         state, supervision = self._state, self._supervision
         limit, announced = None, False
         while attempt.running - attempt.helpers and self.wants_ranks() and not limit:
-            allowed_s = supervision.start_timeout if state.is_starting else supervision.hang_timeout
-            silence_left_s = (allowed_s or NEVER) - state.silent_s
+            allowed_s, hang = allowed_silence(supervision, state.is_starting)
+            silence_left_s = allowed_s - state.silent_s
             if attempt.failure and not announced:
                 announced = True
                 yield actions.Say(remark(f"{attempt.failure.rank} failed; --on-failure wait leaves the others running"))
             elif state.now >= self._deadline:
                 limit = Outcome(TIMED_OUT, self._time_is_up())
             elif silence_left_s <= 0:
-                what = "a line that matches --progress" if supervision.progress else "anything"
-                option = "--start-timeout" if state.is_starting else "--hang-timeout"
-                hang = warning(f"no rank has written {what} for {allowed_s:g} s ({option})")
-                limit = Outcome(TIMED_OUT, hang, may_restart=True)
+                limit = Outcome(TIMED_OUT, warning(hang), may_restart=True)
                 if not attempt.failure:
                     yield from self._show_stacks(attempt)
             else:
@@ -118,6 +130,8 @@ class Decisions:
         if not limit:
             patience_s = min(HELPER_PATIENCE_S, supervision.grace_s)
             yield from self._wait(lambda: not (attempt.running and self.wants_ranks()), state.now + patience_s)
+        if attempt.failure and attempt.failure.may_be_slurms_doing:
+            yield from self._wait(state.told_to_stop, state.now + SLURM_PATIENCE_S)
         if failure := attempt.failure:
             yield from self._wait_for_culprit(attempt)
             if supervision.on_failure == "stacks" and attempt.running and not state.told_to_stop():
@@ -132,13 +146,16 @@ class Decisions:
         deadline = min(state.now + min(CULPRIT_PATIENCE_S, self._failure_grace_s), self._deadline)
 
         def may_wait() -> bool:
-            return bool(attempt.running) and not state.told_to_stop() and state.now < deadline
+            return self._has_other_ranks(attempt) and not state.told_to_stop() and state.now < deadline
 
         while may_wait():
             yield actions.Weigh()
             if not (attempt.lacks_culprit and may_wait()):
                 break
             yield actions.Wait(deadline)
+
+    def _has_other_ranks(self, attempt: Attempt) -> bool:
+        return bool(attempt.running)
 
     def _show_stacks(self, attempt: Attempt) -> Iterator[Action]:
         attempt.stopped |= attempt.running  # a rank may have to abort to show its own

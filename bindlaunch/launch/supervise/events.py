@@ -1,7 +1,7 @@
 """What can happen to a job. A rank goes by its name, so an event says nothing of where or how it was started."""
 
 # No `from __future__ import annotations`: NamedTuple would compile each one at every launch.
-from typing import NamedTuple, Union
+from typing import Any, NamedTuple, Union
 
 from bindlaunch.notes import Message
 
@@ -21,6 +21,7 @@ class Refused(NamedTuple):
 class Exited(NamedTuple):
     rank: str
     status: int
+    may_be_slurms_doing: bool = False
 
 
 class Weighed(NamedTuple):
@@ -46,6 +47,12 @@ class LauncherGone(NamedTuple):
     """The launcher was killed, so nobody waits for the job."""
 
 
+class Heard(NamedTuple):
+    """A letter has come from the coordinator of several nodes."""
+
+    letter: Any
+
+
 class Tick(NamedTuple):
     """Time has passed. One follows every action."""
 
@@ -53,4 +60,4 @@ class Tick(NamedTuple):
     is_starting: bool = False  # --start-timeout still waits for the first
 
 
-Event = Union[Started, Refused, Exited, Weighed, AllGone, Stuck, Signalled, LauncherGone, Tick]
+Event = Union[Started, Refused, Exited, Weighed, AllGone, Stuck, Signalled, LauncherGone, Heard, Tick]

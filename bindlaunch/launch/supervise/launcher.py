@@ -77,6 +77,7 @@ class Launcher:
         record: Record | None = None,
         on_start: Callable[[], None] | None = None,
         on_end: Callable[[int, bool], None] | None = None,
+        supervisor: Callable[..., Supervisor] = Supervisor,
     ) -> int:
         """Start a job and return its supervisor's pid. With `output` it is one of a series, which writes there.
 
@@ -94,7 +95,7 @@ class Launcher:
             if series:
                 _supervise(lambda: series.stand_in(plan, supervision, listen, self._oom), output, on_end)
             _supervise(
-                lambda: Supervisor(plan, supervision, listen, self._oom, record, on_start, self._parents(supervision)),
+                lambda: supervisor(plan, supervision, listen, self._oom, record, on_start, self._parents(supervision)),
                 output,
                 on_end,
             )

@@ -70,12 +70,19 @@ def take_stacks(
 
 
 def show_stacks(
-    loop: Loop, output: Output, workers: list[Worker], fork: Fork, interrupted: Callable[[], bool]
+    loop: Loop,
+    output: Output,
+    workers: list[Worker],
+    fork: Fork,
+    interrupted: Callable[[], bool],
+    share: Callable[[list[RankView]], None] | None,
 ) -> tuple[list[object], Cause | None]:
     """Print the folded report. A Python that py-spy could not read aborts, and its faulthandler prints its stack."""
     views = take_stacks(loop, output, workers, fork, interrupted)
     cause = suspect(views)
-    if not interrupted():
+    if share:
+        share(views)
+    elif not interrupted():
         output.say(f"where the ranks stand:\n{folded_report(views, cause)}" if views else "no stack could be taken")
     for worker, view in zip(workers, views):
         # Aborting a wrapper may end what it started, and a rank raises an exception if its data loader dies first.

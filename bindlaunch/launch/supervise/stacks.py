@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from bindlaunch import processes
 from bindlaunch.launch.loop import Loop
@@ -21,6 +22,9 @@ from bindlaunch.launch.process.signalling import signal_groups
 from bindlaunch.launch.process.worker import Worker
 from bindlaunch.launch.verdict import Cause, Ending, judge
 from bindlaunch.options.supervision import TIMED_OUT
+
+if TYPE_CHECKING:
+    from bindlaunch.launch.stacks.model import RankView
 
 AF_UNIX, SOCK_STREAM, SOL_SOCKET, BACKLOG = 1, 1, 1, 16
 SO_PEERCRED = 21 if os.uname().machine.startswith("ppc") else 17
@@ -48,11 +52,14 @@ class Lookout:
         if _libc.bind(self._socket, name, len(name)) == 0 == _libc.listen(self._socket, BACKLOG):
             loop.watch(self._socket, self._accept)
 
-    def show_stacks(self, interrupted: Callable[[], bool]) -> None:
+    def show_stacks(
+        self, interrupted: Callable[[], bool], share: Callable[[list[RankView]], None] | None = None
+    ) -> None:
+        """With `share`, they are handed over instead of printed."""
         from bindlaunch.launch.supervise.looking import show_stacks
 
         self._stacks, self._suspect = show_stacks(
-            self._loop, self._output, list(self._endings()), self._fork, interrupted
+            self._loop, self._output, list(self._endings()), self._fork, interrupted, share
         )
         self.call_off()
 
@@ -64,6 +71,10 @@ class Lookout:
         self._earlier.append((state, status, judge(self._endings().values()) if has_failed else self._suspect))
         stacks, self._stacks, self._suspect = self._stacks, None, None
         return state, stacks
+
+    def overrule(self, state: str, status: int, cause: Cause | None) -> None:
+        """Take the verdict of all nodes for that of the last attempt."""
+        self._earlier[-1] = (state, status, cause)
 
     def call_off(self) -> None:
         """End the forks and their py-spies, which would count as processes that the ranks left behind."""

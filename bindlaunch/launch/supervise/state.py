@@ -98,6 +98,16 @@ class JobState:
         if self.stop_signal is None:
             self.stop_signal = number
             self.ranks_have_stop_signal = event.ranks_have_it and number in (SIGTERM, *RELAYED)
+            if self.ranks_have_stop_signal:
+                return self._stopped_by_slurm(number)
             return [] if number == SIGINT else [actions.Say(remark(f"stopping on {signal_name(number)}"))]
         self.must_kill |= number in (SIGINT, SIGQUIT)  # schedulers repeat their TERM; only a person insists
         return []
+
+    def _stopped_by_slurm(self, number: int) -> list[actions.Action]:
+        """Its signal often reaches a rank before us, and that rank's end is then no failure."""
+        attempt = self.attempt
+        if attempt.failure and attempt.failure.status == 128 + number:
+            attempt.stopped.add(attempt.failure.rank)
+            attempt.failure = None
+        return [actions.Say(remark(f"stopped by Slurm; stopping on {signal_name(number)}"))]

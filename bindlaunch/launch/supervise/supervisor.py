@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from bindlaunch.environment.supervision import RESTART_COUNT, attempt_variables
@@ -56,8 +56,7 @@ class Supervisor:
     ) -> None:
         self._plan, self._supervision, self._record, self._on_start = plan, supervision, record, on_start
         stopping = heeded(*STOPPING, *supervision.signals_to_handle)
-        self._state = JobState(stopping, time.monotonic())
-        self._decisions = Decisions(supervision, len(plan.ranks), self._state)
+        self._state, self._decisions = self._new_decisions(stopping)
         self._loop = Loop()
         self._tree = ProcessTree(self._loop, self._on_exit, lambda: self._hear(events.AllGone()))
         self._listener = Listener(
@@ -86,13 +85,12 @@ class Supervisor:
         try:
             for action in self._decisions:
                 self._do(action)
-                self._hear(events.Tick(self._output.silent_for_s(), self._output.is_starting()))
+                self._tick()
         except BaseException:
             self._tree.kill()
             raise
         finally:
-            self._tree.evict()
-            self._error_files.discard()
+            self._close()
         status = self._decisions.status
         if self._record:
             self._record.finish(status, self._output.say)
@@ -106,6 +104,17 @@ class Supervisor:
         self._listener.settle()
         return self._state.stop_signal is not None or (self._state.launcher_is_gone and status != 0)
 
+    def _new_decisions(self, stopping: Collection[int]) -> tuple[JobState, Decisions]:
+        state = JobState(stopping, time.monotonic())
+        return state, Decisions(self._supervision, len(self._plan.ranks), state)
+
+    def _close(self) -> None:
+        self._tree.evict()
+        self._error_files.discard()
+
+    def _tick(self) -> None:
+        self._hear(events.Tick(self._output.silent_for_s(), self._output.is_starting()))
+
     def _hear(self, event: events.Event) -> None:
         """Every source of events reports here."""
         for action in self._state.hear(event, time.monotonic()):
@@ -118,7 +127,8 @@ class Supervisor:
                 self._follower.stop_looking()
         if worker.status and not self._state.attempt.failure:
             self._listener.settle()  # a signal that killed it may be on its way to us too
-        self._hear(events.Exited(worker.rank.name, worker.status or 0))
+        may_be_slurms_doing = worker.status == 128 + signal.SIGTERM and "SLURM_JOB_ID" in os.environ
+        self._hear(events.Exited(worker.rank.name, worker.status or 0, may_be_slurms_doing))
 
     def _on_resize(self) -> None:
         """The kernel tells a terminal's foreground processes of its new size, and the ranks are not among them."""
@@ -152,7 +162,8 @@ class Supervisor:
         elif isinstance(action, actions.NameLeftovers):
             if names := [f"{process.name} (pid {process.pid})" for process in tree.everyone()]:
                 output.say(f"{action.heading}: {abridged(names, limit=4)}")
-        else:
+        elif isinstance(action, actions.EndAttempt):
+            self._wind_up(action.stopped)
             self._end_attempt(action)
 
     def _notify(self, number: int) -> None:
@@ -217,10 +228,12 @@ class Supervisor:
     def _endings_to_show(self) -> dict[Worker, Ending]:
         return (self._follower and self._follower.as_ranks(self._plan.ranks[0].argv)) or self._endings()
 
-    def _end_attempt(self, action: actions.EndAttempt) -> None:
+    def _wind_up(self, stopped: frozenset[str]) -> None:
         self._output.end_attempt()
         for worker in self._workers:
-            worker.was_stopped = worker.rank.name in action.stopped
+            worker.was_stopped = worker.rank.name in stopped
+
+    def _end_attempt(self, action: actions.EndAttempt) -> None:
         failed = next((worker for worker in self._workers if worker.rank.name == action.failed), None)
         if failed:
             self._output.say(failure_report(failed, self._endings(), self._output))

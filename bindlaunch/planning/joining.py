@@ -1,0 +1,120 @@
+"""The third step for a node that joins others: find PyTorch, and say what the node brings to the meeting."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import os
+import re
+import subprocess
+import sys
+from functools import partial
+
+from bindlaunch.context.model import Master
+from bindlaunch.errors import InputError, excerpt
+from bindlaunch.launch.join.letters import ADDRESS, Ready, Start, Terms
+from bindlaunch.launch.join.meeting import Meeting, Patience
+from bindlaunch.notes import warning
+from bindlaunch.options import values
+from bindlaunch.options.launch import Nodes
+from bindlaunch.planning.launch import Launch
+from bindlaunch.planning.observe import Observed
+from bindlaunch.planning.plan import plan, renumbered
+from bindlaunch.planning.reserve import claim_port, reserve, resolved
+from bindlaunch.planning.target import interpreter
+from bindlaunch.policies.plan import Plan
+
+FIND_TORCH = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
+
+
+def reserve_joined(launch: Launch) -> tuple[Launch, Meeting | None]:
+    """Without PyTorch there is no meeting, and the launch is what can be done alone."""
+    observed, job = launch.observed, launch.job
+    nodes, task, python = observed.options.nodes, observed.host.task, _ranks_python(observed)
+    patience = _patience(nodes)
+    observed.target.require()
+    for address in filter(None, (job.master.address, nodes.local_addr)):
+        if not ADDRESS.fullmatch(address):
+            raise InputError(f"{excerpt(address)} is no host's name or address", remedy="correct it")
+    if not _has_torch(python):
+        return reserve(_alone(observed._replace(messages=tuple(launch.warnings)), python)), None
+    launch = reserve(launch._replace(job=job._replace(master=job.master._replace(claim="none"))))
+    master, topology = launch.job.master, observed.host.topology
+    fewest = nodes.nnodes.fewest if nodes.nnodes else job.nnodes
+    launchers = task.size if task and (task.size or 0) >= max(fewest, 2) else None
+    has_spares = (launchers or 0) > job.nnodes
+    offer = Ready(
+        Terms(fewest, job.nnodes, observed.options.supervision.max_restarts, nodes.is_numbered and not has_spares),
+        host=os.uname().nodename,
+        number=job.node_rank if nodes.is_numbered or launchers or job.table else nodes.node_rank,
+        ranks=len(job.ranks),
+        devices=len(job.devices),
+        active_ports=sum(nic.active for nic in topology.nics),
+        command=_digest(*observed.target.program[1:], *observed.target.arguments)[
+            :4
+        ],  # too short to give a secret away
+        address=nodes.local_addr or "",
+    )
+    identity = _digest(nodes.rdzv_id or (task.job_key if task and launchers else None) or "")
+    free_port, plan_for = lambda: claim_port() or 0, partial(_plan_for, launch)
+    return launch, Meeting(
+        python, master.address or "", master.port, identity, offer, launchers, patience, free_port, plan_for
+    )
+
+
+def _plan_for(launch: Launch, start: Start) -> Plan:
+    job, master = launch.job, Master(start.address, start.port)
+    if launch.observed.options.ascend.msrun:
+        master = master._replace(ip=resolved(start.address))
+    if not job.table:
+        ranks = tuple(range(start.first_rank, start.first_rank + len(job.ranks)))
+        job = job._replace(ranks=ranks, world_size=start.world_size, nnodes=start.nnodes, node_rank=start.node_rank)
+    return renumbered(launch, job._replace(master=master))
+
+
+def _alone(observed: Observed, python: str) -> Launch:
+    options, lack = observed.options, f"{python} has no PyTorch, whose store joins the nodes"
+    way_out = "install torch there (a CPU build will do), or name a Python that has it in PYTHON_EXEC"
+    if options.nodes.join == "on":
+        raise InputError(f"--join on: {lack}", remedy=way_out)
+    lost = ["each node counts on the others having as many ranks", "a failure stops only its own"]
+    if options.supervision.shortest_silence_s:
+        lost.append("--hang-timeout is off, as is --start-timeout, since a quiet node may be healthy")
+    note = warning(f"{lack}, so this one goes on alone: {', '.join(lost)}", remedy=way_out)
+    options = options._replace(
+        nodes=options.nodes._replace(join="off"),
+        supervision=options.supervision._replace(hang_timeout=None, start_timeout=None, progress=None),
+    )
+    try:
+        return plan(observed._replace(options=options, messages=(*observed.messages, note)))
+    except InputError as error:
+        raise InputError(f"{error.message.text}, and {lack}", remedy=way_out) from None
+
+
+def _ranks_python(observed: Observed) -> str:
+    program = observed.target.program[0]
+    is_python = re.fullmatch(r"python[0-9.]*", os.path.basename(program))
+    return program if is_python and not observed.env.get("PYTHON_EXEC") else interpreter(observed.env)
+
+
+def _has_torch(python: str) -> bool:
+    if python == sys.executable and not sys.flags.ignore_environment:
+        return importlib.util.find_spec("torch") is not None
+    try:
+        return not subprocess.run([python, "-c", FIND_TORCH], stdin=subprocess.DEVNULL, capture_output=True).returncode
+    except OSError:
+        return False
+
+
+def _patience(nodes: Nodes) -> Patience:
+    conf, default = dict(re.findall(r"(\w+)\s*=\s*([^,]*)", nodes.rdzv_conf)), Patience()
+    try:
+        join_s = values.seconds(conf.get("join_timeout", str(default.join_s)).strip())
+        last_call_s = values.seconds(conf.get("last_call_timeout", str(default.last_call_s)).strip())
+    except InputError as error:
+        raise error.about("--rdzv-conf") from None
+    return Patience(nodes.join_timeout or join_s, nodes.node_timeout or default.node_s, last_call_s)
+
+
+def _digest(*words: str) -> str:
+    return hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()

@@ -1,0 +1,172 @@
+"""Real launchers and a real TCPStore, on nodes that are network namespaces."""
+
+import json
+import re
+import signal
+import sys
+
+import pytest
+
+from tests.support import needs
+from tests.support.machines import four_gpus
+from tests.support.nodes import C10D, FIRST, STATIC, statuses
+from tests.support.running import ROOT, output, read, refusal, run, wait_for_files, write
+
+pytestmark = [needs.namespaces, needs.programs("ip", "nsenter"), needs.module("torch")]
+# Each rank leaves its place in a file, and goes on until a file tells it to exit.
+RANK = (
+    "sh",
+    "-c",
+    """at=$TORCHELASTIC_RESTART_COUNT.$RANK
+    echo $(hostname) $WORLD_SIZE $MASTER_ADDR $MASTER_PORT > new.$at; mv new.$at up.$at
+    until [ -s exit.$at -o -e done ]; do sleep 0.05; done; [ -e done ] || exit $(cat exit.$at)""",
+)
+
+
+def attempt(number, size):
+    """Return the hosts of its ranks, once all are up and agree."""
+    wait_for_files(f"up.{number}.*", size)
+    hosts, *rest = zip(*(read(f"up.{number}.{rank}").split() for rank in range(size)))
+    assert [len(set(each)) for each in rest] == [1, 1, 1] and rest[0][0] == str(size)
+    return list(hosts)
+
+
+def test_unequal_nodes_get_ranks_0_to_6_and_folders_and_the_odd_one_is_named(nodes):
+    words = ("--topology", four_gpus().write(), "--mem", "off", "--nproc-per-node", "auto", "--rank-dir", "R{rank}")
+    script = ("--expand", "sh", "-c", "echo {rank} $RANK $WORLD_SIZE $LOCAL_WORLD_SIZE")
+    launchers = [
+        nodes.start(
+            node, "--nnodes", 2, "--node-rank", node, *STATIC, *words, *script, env={"CUDA_VISIBLE_DEVICES": ids}
+        )
+        for node, ids in enumerate(("0,1,2,3", "0,1,2"))
+    ]
+    assert statuses(launchers) == [0, 0], launchers[0].said
+    assert [read(f"R{n}/log.txt") for n in range(7)] == [f"{n} {n} 7 {4 if n < 4 else 3}\n" for n in range(7)]
+    assert all("node 1 (n1) has 3 devices, where the others have 4" in each.said for each in launchers)
+
+
+@pytest.mark.parametrize("left_over", [(), ("--node-rank", 0)])
+def test_c10d_lines_on_loopback_are_numbered_as_they_come(nodes, left_over):
+    words = ("--nnodes", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "localhost:29400", *left_over, *RANK)
+    launchers = [nodes.start(0, *words) for _ in range(2)]
+    assert attempt(0, 2) == ["n0", "n0"]
+    write("done", "")
+    assert (statuses(launchers), [each.said for each in launchers]) == ([0, 0], ["", ""])
+
+
+def test_restarts_have_one_count_and_new_ports_and_all_end_with_one_cause_which_why_repeats(nodes):
+    launchers = nodes.numbered(3, "--max-restarts", 1, "--log-dir", "logs", *RANK)
+    for number, rank in enumerate((2, 1)):
+        assert attempt(number, 3) == ["n0", "n1", "n2"]
+        write(f"exit.{number}.{rank}", str(5 + number))
+    assert statuses(launchers) == [6] * 3 and read("up.0.0") != read("up.1.0")
+    causes = ["cause: rank 2 on n2 exited with status 5", "cause: rank 1 on n1 exited with status 6"]
+    assert [each.cause for each in launchers] == [causes] * 3
+    why = json.loads(output(run("why", "--format", "json", "logs")))
+    assert [(each["cause"]["rank"], each["cause"]["host"]) for each in why["attempts"]] == [(2, "n2"), (1, "n1")]
+    assert (why["state"], [rank["host"] for rank in why["ranks"]]) == ("failed", ["n0", "n1", "n2"])
+
+
+def test_a_quiet_node_spares_a_healthy_job_and_a_hang_shows_the_stacks_of_all(nodes):
+    script = write(
+        "hang.py",
+        """
+        import os, time
+        def wait_for_the_others(): time.sleep(600)
+        def load_a_batch(): time.sleep(600)
+        if os.environ["RANK"] == "0":
+            for step in range(25):
+                print(step); time.sleep(0.2)
+        load_a_batch() if os.environ["RANK"] == "3" else wait_for_the_others()
+        """,
+    )
+    launchers = nodes.numbered(2, "--nproc-per-node", 2, "--hang-timeout", 3, sys.executable, script)
+    assert statuses(launchers) == [124, 124] and read("out").split()[-1] == "24"
+    for each in launchers:
+        assert re.search(r"(?s)rank 3 on n1:\s+load_a_batch.*ranks 0-2 on n0, n1:\s+wait_for_the_others", each.said)
+        assert "rank 3 on n1" in each.cause[-1]
+
+
+def test_one_nodes_progress_ends_the_start_up_of_all(nodes):
+    limits = ("--start-timeout", "10m", "--hang-timeout", 1)
+    assert statuses(nodes.numbered(2, *limits, "sh", "-c", "[ $RANK = 1 ] || echo up; exec sleep 600")) == [124, 124]
+
+
+@pytest.mark.parametrize(
+    ("node", "fault", "status", "words"),
+    [
+        (1, signal.SIGTERM, 143, "node 1 (n1) was stopped by SIGTERM"),
+        (1, signal.SIGKILL, 125, "node 1 (n1) was lost"),
+        (0, signal.SIGKILL, 125, "node 0 (n0) was lost"),
+        (1, "cut", 125, "node 1 (n1) was lost: it has not answered for 3 s"),
+        (0, "cut", 125, f"lost the node that hosts the job's store at {FIRST}:29500"),
+    ],
+)
+def test_the_loss_of_a_node_ends_the_job(nodes, node, fault, status, words):
+    launchers = nodes.numbered(3, "--join", "on", "--node-timeout", 3, *RANK)
+    attempt(0, 3)
+    if fault == "cut":
+        nodes.network.link(node, "down")
+    else:
+        launchers[node].process.send_signal(fault)
+    assert statuses(launchers) == [-9 if (each, fault) == (node, signal.SIGKILL) else status for each in range(3)]
+    assert all(words in each.said for each in launchers if each is not launchers[node]), launchers[2].said
+
+
+def test_a_range_grows_holds_a_spare_and_shrinks(nodes):
+    words = ("--nnodes", "1:2", *C10D, "--rdzv-conf", "last_call_timeout=0", "--node-timeout", 3, *RANK)
+    first = nodes.start(0, *words)
+    assert attempt(0, 1) == ["n0"]
+    second = nodes.start(1, *words)
+    assert attempt(1, 2) == ["n0", "n1"]
+    spare = nodes.start(2, *words)
+    spare.says("this node waits")
+    nodes.network.link(1, "down")
+    assert attempt(2, 2) == ["n0", "n2"]
+    spare.process.terminate()
+    assert attempt(3, 1) == ["n0"]
+    write("done", "")
+    assert statuses([first, second, spare]) == [0, 125, 143]
+
+
+def test_a_wait_ends_on_term_or_in_time_and_a_node_of_another_job_is_refused(nodes):
+    words = ("--nnodes", 3, *STATIC, "--join", "on", "--node-rank")
+    alone = nodes.start(1, *words, 1, "--join-timeout", 1, "true")
+    assert alone.status() == 125 and f"in vain for the node that hosts the job's store at {FIRST}" in alone.said
+    launchers = [nodes.start(node, *words, node, "--rdzv-id", name, "true") for node, name in enumerate("aab")]
+    assert launchers[2].status() == 125 and "another job meets at" in launchers[2].said
+    launchers[1].says("more for node 2 of 3")
+    launchers[0].process.terminate()
+    assert statuses(launchers[:2]) == [143, 143]
+
+
+def test_two_nodes_that_both_say_0_are_named(nodes):
+    launchers = [nodes.start(node, "--nnodes", 2, *STATIC, "--join", "on", "true") for node in range(2)]
+    assert statuses(launchers) == [125, 125]
+    assert all(re.search(r"n\d and n\d are both node 0", each.said) for each in launchers)
+
+
+def test_no_secret_command_or_output_reaches_another_node(nodes):
+    code = "import os, sys; print('chatter', file=sys.stderr); assert os.environ['RANK'] == '0', os.environ['HF_TOKEN']"
+    launchers = nodes.numbered(2, "--join", "on", "--label", sys.executable, "-c", code, env={"HF_TOKEN": "hf_s3cret"})
+    assert statuses(launchers) == [1, 1]
+    assert launchers[0].cause == ["cause: rank 1 on n1 raised AssertionError: ***"] and "hf_s3cret" in launchers[1].said
+
+
+def test_without_torch_a_job_that_needs_it_is_refused_and_a_quiet_node_goes_on_alone():
+    bare = {"PYTHON_EXEC": str(write("python", f'#!/bin/sh\nexec {sys.executable} -S "$@"\n', 0o755))}
+    second = ("--nnodes", 2, "--node-rank", 1, "--master-addr", "localhost")
+    for needing in (("--max-restarts", 1), ("--join", "on"), ("--nnodes", "2:3")):
+        assert "install torch" in refusal(run(*second, *needing, "true", env=bare))
+    done = run(*second, "--hang-timeout", 0.1, "sleep", 0.5, env=bare)
+    assert done.returncode == 0 and "goes on alone" in done.stderr and "--hang-timeout is off" in done.stderr
+
+
+def test_ddp_resumes_after_a_kill_on_the_second_node_and_ends_with_the_same_weights(nodes):
+    script = (sys.executable, ROOT / "tests/support/resuming_job.py")
+    launchers = nodes.numbered(2, "--max-restarts", 1, "--label", *script, is_preloaded=False)
+    assert statuses(launchers) == [0, 0], launchers[0].said
+    assert [each.cause for each in launchers] == [["cause: rank 1 on n1 was killed by SIGKILL"]] * 2
+    assert read("out").count("resumed at step 10") == 2
+    resumed, undisturbed = (re.findall(rf"{run} weights (.*)", read("out")) for run in ("final", "undisturbed"))
+    assert len(resumed) == 2 and resumed == undisturbed

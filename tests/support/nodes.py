@@ -1,0 +1,111 @@
+"""Nodes n0, n1, ... on one machine: each has a name and a network of its own, and a link that can be cut."""
+
+import contextlib
+import re
+import subprocess
+import sys
+import tempfile
+
+import psutil
+
+from tests.support.running import BINDLAUNCH, PATIENCE_S, ROOT, call, output, read, wait_for, write
+
+FIRST = "10.77.0.1"
+STATIC = ("--master-addr", FIRST)
+C10D = ("--rdzv-backend", "c10d", "--rdzv-endpoint", f"{FIRST}:29400")
+
+
+@contextlib.contextmanager
+def _running(*command, **options):
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, **options) as process:
+        try:
+            assert process.stdout.readline()
+            yield process
+        finally:
+            process.kill()
+
+
+def _namespace(name):
+    script = f"hostname {name} && ip link set lo up && echo up && exec cat"
+    return _running("unshare", "--net", "--uts", "sh", "-c", script, stdin=subprocess.PIPE)
+
+
+class Network:
+    def __init__(self, stack, count):
+        self._switch = stack.enter_context(_namespace("switch")).pid
+        self._nodes = [stack.enter_context(_namespace(f"n{number}")).pid for number in range(count)]
+        self._ip(self._switch, "link add name bridge0 type bridge", "link set bridge0 up")
+        for number, pid in enumerate(self._nodes):
+            cable = f"link add name port{number} type veth peer name eth0 netns {pid}"
+            self._ip(self._switch, cable, f"link set port{number} master bridge0 up")
+            self._ip(pid, f"address add 10.77.0.{number + 1}/24 dev eth0", "link set eth0 up")
+        folder, script = stack.enter_context(tempfile.TemporaryDirectory()), ROOT / "tests/support/preloaded.py"
+        self.parent = psutil.Process(stack.enter_context(_running(sys.executable, script, "serve", f"{folder}/s")).pid)
+        python = write(f"{folder}/python", f'#!/bin/sh\nexec {sys.executable} -S {script} "$@"\n', 0o755)
+        self.preloaded = {"PYTHON_EXEC": str(python), "PRELOADED": f"{folder}/s"}
+
+    def on(self, number):
+        return ("nsenter", "--net", "--uts", "--target", self._nodes[number])
+
+    def link(self, number, state):
+        """Packets are dropped in silence, as when a switch fails."""
+        self._ip(self._switch, f"link set port{number} {'master bridge0' if state == 'up' else 'nomaster'}")
+
+    def mend(self):
+        for number in range(len(self._nodes)):
+            self.link(number, "up")
+
+    def _ip(self, pid, *commands):
+        output(call("nsenter", "--net", "--target", pid, "ip", "-batch", "-", input="\n".join(commands)))
+
+
+@contextlib.contextmanager
+def network(count):
+    with contextlib.ExitStack() as stack:
+        yield Network(stack, count)
+
+
+class Launcher:
+    def __init__(self, process, log):
+        self.process, self._log = process, log
+
+    @property
+    def said(self):
+        return read(self._log)
+
+    @property
+    def cause(self):
+        return re.findall(r"(?:cause|suspect): .*|node \d \(n\d\) was .*", self.said)
+
+    def says(self, text):
+        wait_for(lambda: text in self.said or self.process.poll() is not None)
+        assert text in self.said, self.said
+
+    def everyone(self):
+        top = psutil.Process(self.process.pid)
+        return [top, *top.children(recursive=True)]
+
+    def status(self):
+        return self.process.wait(3 * PATIENCE_S)
+
+
+class Nodes:
+    """Starts launchers there."""
+
+    def __init__(self, network, jobs):
+        self.network, self._jobs, self._count = network, jobs, 0
+
+    def start(self, number, *arguments, is_preloaded=True, env=None):
+        self._count += 1
+        env = {**(self.network.preloaded if is_preloaded else {}), "GLOO_SOCKET_IFNAME": "eth0", **(env or {})}
+        with open(log := f"said.{self._count}", "wb") as stderr:
+            command = (*self.network.on(number), *BINDLAUNCH, "--cpu", "off", *arguments)
+            return Launcher(self._jobs.popen(*command, env=env, stderr=stderr), log)
+
+    def numbered(self, count, *arguments, **options):
+        words = ("--nnodes", count, *STATIC)
+        return [self.start(node, *words, "--node-rank", node, *arguments, **options) for node in range(count)]
+
+
+def statuses(launchers):
+    return [launcher.status() for launcher in launchers]
