@@ -13,8 +13,9 @@ from bindlaunch.errors import InputError, excerpt
 from bindlaunch.idlist import whole_number
 from bindlaunch.inspect.why.account import Account
 from bindlaunch.inspect.why.live import NoSuchJob, all_jobs, jobs_of
+from bindlaunch.inspect.why.nodes import is_a_slurm_job, read_job, slurm_jobs
 from bindlaunch.inspect.why.rendering import as_json, as_text
-from bindlaunch.inspect.why.stored import newest_record, read_run
+from bindlaunch.inspect.why.stored import newest_record
 from bindlaunch.launch.stacks.model import SPAN_S
 from bindlaunch.messages import encoded, say
 from bindlaunch.options import values
@@ -33,7 +34,7 @@ class WhyOptions(NamedTuple):
 
 def why(given: Given, words: Sequence[str]) -> int:
     """Show what a job is doing, or why it ended, and name the rank that holds it up or broke it.
-    JOB is the PID of a launcher or a rank, or a log folder; with none, your jobs on this node are found."""
+    JOB is a launcher's or rank's PID, a log folder or a Slurm job id. With none, yours here are found."""
     options = read(WhyOptions, given)
     exactly(min(len(words), 1), words, "why [OPTIONS] [JOB]")
     if options.interval > LONGEST_INTERVAL_S:
@@ -56,9 +57,16 @@ def _accounts(words: Sequence[str], span_s: float) -> list[Account]:
     if not words:
         return all_jobs(span_s)
     if os.path.lexists(words[0]):
-        return [read_run(newest_record(words[0]), span_s)]
-    if pid := whole_number(words[0]):
-        return jobs_of(pid, span_s)
+        return [read_job(newest_record(words[0]), span_s)]
+    if number := whole_number(words[0].removeprefix("slurm:")):
+        if words[0].startswith("slurm:"):
+            return slurm_jobs(number, span_s)
+        try:
+            return jobs_of(number, span_s)
+        except InputError:
+            if not is_a_slurm_job(number):
+                raise
+        return slurm_jobs(number, span_s)
     raise NoSuchJob(
         f"{excerpt(words[0], 200)} is neither a PID nor a folder that you can reach",
         remedy="leave it out to find your jobs",

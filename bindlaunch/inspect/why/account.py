@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
+from bindlaunch.errors import abridged
 from bindlaunch.launch.stacks.model import RankView
 from bindlaunch.launch.stacks.suspect import suspect
 from bindlaunch.launch.verdict import Cause, Ending, judge
@@ -14,6 +15,7 @@ class Attempt(NamedTuple):
     state: str  # running, succeeded, failed, hung or stopped
     status: Optional[int]
     cause: Optional[Cause]
+    verdict: Optional[str] = None  # as joined nodes have agreed on it
 
 
 class Account(NamedTuple):
@@ -37,3 +39,25 @@ def weigh(endings: Sequence[Ending], views: Sequence[RankView], recorded: Option
     judged, seen = judge(endings), suspect(views)
     causes = [cause for cause in (judged, recorded, seen) if cause]
     return min(causes, key=lambda cause: (not cause.certain, INCONCLUSIVE.get(cause.kind, 0)), default=None)
+
+
+def merged(nodes: Sequence[Account], job: str) -> Account:
+    """Return one account for the nodes of a job's last attempt."""
+    if not nodes[1:]:
+        return nodes[0]._replace(job=job)
+    endings = sorted((each for node in nodes for each in node.endings), key=lambda each: f"{each.rank:>9}")
+    views = sorted((each for node in nodes for each in node.views), key=lambda each: f"{each.rank:>9}")
+    # The fullest story is that of a node which has seen most attempts, and the trouble itself.
+    witness = max(nodes, key=lambda node: (len(node.attempts), _weight(node)))
+    attempts = list(witness.attempts)
+    if attempts and attempts[-1].verdict is None:
+        causes = [node.cause for node in nodes if node.cause and node.cause.kind == "missing-collective"]
+        attempts[-1] = attempts[-1]._replace(cause=weigh(endings, views, next(iter(causes), None)))
+    hosts = abridged(sorted({node.host for node in nodes}), 4)
+    notes = list(dict.fromkeys(note for node in nodes for note in node.notes))
+    return witness._replace(job=job, host=hosts, attempts=attempts, endings=endings, views=views, notes=notes)
+
+
+def _weight(node: Account) -> tuple[bool, int]:
+    is_agreed = bool(node.attempts) and node.attempts[-1].verdict is not None
+    return is_agreed, ("succeeded", "stopped", "running", "hung", "failed").index(node.state)

@@ -68,7 +68,8 @@ def _text(account: Account) -> str:
             if attempt.state in ("running", "hung") and any(view.samples for view in account.views)
             else []
         )
-        lines += filter(None, [", ".join([*lead, *([cause_line(attempt.cause)] if attempt.cause else nobody)])])
+        causes = [cause_line(attempt.cause)] if attempt.cause else (attempt.verdict or "").splitlines() + nobody
+        lines += filter(None, [", ".join([*lead, *causes])])
     rows = [_row(account, ending) for ending in account.endings]
     heads = ("RANK", "PID", "STATE", "CPU", "SILENT", "LAST LINE")
     columns = [column for column in zip(heads, *rows) if set(column[1:]) - {"-"}]

@@ -19,7 +19,7 @@ from bindlaunch.launch.output.record import FORMAT
 from bindlaunch.launch.stacks.folding import fold
 from bindlaunch.launch.stacks.model import from_json
 from bindlaunch.launch.supervise.failure import recorded_exception
-from bindlaunch.launch.verdict import Ending, last_lines
+from bindlaunch.launch.verdict import Cause, Ending, last_lines
 from bindlaunch.options.supervision import TIMED_OUT
 
 RECORD, LIMIT_MIB, TAIL_BYTES = "run.json", 256, 1 << 14
@@ -92,7 +92,10 @@ def _account(document: Document, path: str) -> Account:
             if attempt is document["attempts"][-1]:
                 dumps += filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), "*trace*[0-9]")))
             recorded = recorded_cause(dumps, endings, notes)
-        attempts.append(Attempt(_state(attempt), attempt["status"], weigh(endings, views, recorded)))
+        cause, verdict = weigh(endings, views, recorded), attempt.get("verdict")
+        if verdict is not None and not (cause and cause is recorded):
+            cause = attempt["cause"] and Cause(**attempt["cause"])
+        attempts.append(Attempt(_state(attempt), attempt["status"], cause, verdict and str(verdict)))
         if "stacks" not in attempt and attempts[-1].state == "hung":
             notes.append("this record does not say whether --hang-timeout or --timeout ran out, and has no stacks")
     state = attempts[-1].state if attempts and attempts[-1].status == status else "stopped"
