@@ -24,6 +24,15 @@ def directives(*arguments):
     return {line[8:] for line in script(*arguments).splitlines() if line.startswith("#SBATCH ")}
 
 
+def test_what_joins_nodes_is_passed_on_and_a_range_outlives_a_node():
+    joined = script("--nodes", 2, "--time", "1h", "--max-restarts", 2, "--join", "on", "--rdzv-conf", "a=1", "train.py")
+    assert "--max-restarts=2 --join=on" in joined and "--kill-on-bad-exit" in joined
+    ranged = script("--nodes", 4, "--time", "1h", "--nnodes", "2:3", "train.py")
+    assert "--nodes=4" in ranged and "--nnodes=2:3" in ranged and ranged.count("--no-kill") == 2
+    assert "--kill-on-bad-exit" not in ranged
+    assert "joined nodes" in refusal(run("submit", "--print", "--time=1h", "--nnodes=2:3", "--join=off", "train.py"))
+
+
 def test_the_whole_script():
     slurm = ("-N2", "--gpus", "a100:8", "--cores", 64, "--memory", "480GiB", "--time", "2d", "-p", "gpu", "-A", "lab")
     extras = ("--signal", "USR1@2m", "--requeue", "--modules", "cuda/12.4", "--sbatch=--qos=high")

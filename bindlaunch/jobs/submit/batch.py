@@ -58,9 +58,8 @@ def launch_batch(slurm: Slurm, given: Given, target: Sequence[str], folder: str,
     launch = with_table_shape(slurm, read(LaunchOptions, given))
     asked = directives(slurm, launch)
     foresee(slurm, launch, target, node_count(slurm, launch), known_ranks(slurm, launch))
-    counted_by_slurm = given_by(
-        Nodes(nnodes=values.NodeRange(1, 1)), Placement(nproc_per_node=1 if slurm.mpi else None)
-    )
+    fixed = None if read(Nodes, given).is_elastic else values.NodeRange(1, 1)
+    counted_by_slurm = given_by(Nodes(nnodes=fixed), Placement(nproc_per_node=1 if slurm.mpi else None))
     words = ["exec" if slurm.mpi else "run", *as_words(without(given, counted_by_slurm)), "--", *target]
     return _batch(asked, slurm, os.path.basename(target[0]), folder, lambda _: words, save)
 

@@ -38,7 +38,7 @@ def _number(slurm: Slurm, launch: LaunchOptions, words: Sequence[str], nodes: in
     launch = settled(launch, os.environ)
     launch = launch._replace(
         placement=launch.placement._replace(nproc_per_node=ranks, devices=None),
-        nodes=launch.nodes._replace(nnodes=None),
+        nodes=launch.nodes if launch.nodes.is_elastic else launch.nodes._replace(nnodes=None),
         ascend=Ascend(msrun=launch.ascend.msrun),  # a table has given its counts; the rest is for the node to see
     )
     observed = observe(launch, words, Host(UNSEEN, step, "rank" if slurm.mpi else "node"))

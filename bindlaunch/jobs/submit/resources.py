@@ -17,6 +17,7 @@ from bindlaunch.options.supervision import Supervision
 from bindlaunch.options.values import NodeRange
 from bindlaunch.planning.table import AUTO, auto_is_for_one_server
 
+PLACE_OPTIONS = ("node_rank", "master_addr", "hostfile", "standalone", "rdzv_endpoint")
 DEVICE_RESOURCES = ("gpu", "dcu", "npu", "hcu", "ascend")
 # sbatch's options that we set, or that would contradict them, and the option of ours to use
 RESERVED = {
@@ -68,6 +69,8 @@ def directives(slurm: Slurm, launch: LaunchOptions, trials: int | None = None) -
     signal = slurm.signal and f"{slurm.signal.name}@{slurm.signal.lead_s}"
     passed_on = {"mem": slurm.memory, "time": slurm.time, "partition": slurm.partition, "account": slurm.account}
     asked.update({name: value for name, value in {**passed_on, "signal": signal}.items() if value})
+    if launch.nodes.is_elastic:  # the job goes on without a node
+        asked["no-kill"] = None
     if slurm.requeue:
         asked.update({"requeue": None, "open-mode": "append"})
     return {**asked, **_further_directives(slurm)}
@@ -76,7 +79,7 @@ def directives(slurm: Slurm, launch: LaunchOptions, trials: int | None = None) -
 def _refuse_what_slurm_decides(launch: LaunchOptions) -> None:
     decided = LaunchOptions(
         placement=Placement(cpu_list=launch.placement.cpu_list),
-        nodes=launch.nodes._replace(nnodes=None, master_port=None, rdzv_backend=None, rdzv_id=None, role=Nodes().role),
+        nodes=Nodes(**{name: getattr(launch.nodes, name) for name in PLACE_OPTIONS}),
         supervision=Supervision(detach=launch.supervision.detach),
         ascend=Ascend(server_id=launch.ascend.server_id),
     )
@@ -144,7 +147,7 @@ def trials_at_once(array: Array, running: Running, placement: Placement, devices
 def node_count(slurm: Slurm, launch: LaunchOptions) -> int:
     stated = launch.nodes.nnodes
     nodes = slurm.nodes or (stated.most if stated else 1)
-    if stated not in (None, (nodes, nodes)):
+    if stated and (nodes < stated.most if launch.nodes.is_elastic else nodes != stated.most):
         raise InputError(f"--nnodes does not say {nodes} as --nodes does", remedy="give --nodes alone")
     return nodes
 

@@ -41,7 +41,8 @@ def script_text(directives: Mapping[str, str | None], slurm: Slurm, body: Body) 
         name = '"$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"'
         lines.append(f"export {FAILURE_FILE}={shlex.quote(body.job_folder + '/failure.')}{name}")
     nodes, tasks = int(directives["nodes"] or 1), int(directives["ntasks-per-node"] or 1)
-    step = ["srun", f"--ntasks={nodes * tasks}", f"--ntasks-per-node={tasks}", "--kill-on-bad-exit", "--export=ALL"]
+    on_loss = "--no-kill" if "no-kill" in directives else "--kill-on-bad-exit"
+    step = ["srun", f"--ntasks={nodes * tasks}", f"--ntasks-per-node={tasks}", on_loss, "--export=ALL"]
     step += ["--cpu-bind=none", *([f"--mpi={slurm.mpi}"] if slurm.mpi else [])]
     # Some releases of srun do not inherit the job's count.
     step += option_words({name: directives[name] for name in directives.keys() & {"cpus-per-task"}})
