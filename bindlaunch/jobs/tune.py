@@ -79,7 +79,7 @@ class Tuner:
         rounds = [shuffler.sample(names, len(names)) for _ in range(self._method.repeat or runs_needed(len(names)))]
         runs = [names[0]] * self._method.warmup + [name for order in rounds for name in order]
         launcher = Launcher(self._base.observed.options.supervision)
-        with Progress(len(runs), "runs") as progress:
+        with Progress(len(runs), "runs", launcher) as progress:
             for number, name in enumerate(runs):
                 value = self._run(name, launcher, progress)
                 if launcher.stop_signal:

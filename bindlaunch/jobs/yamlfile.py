@@ -16,7 +16,7 @@ from bindlaunch.errors import BindlaunchError, InputError, excerpt, suggestion
 from bindlaunch.notes import Notes
 from bindlaunch.options.declaration import Given, Option, as_given, value_of
 
-FORMAT = "1"
+FORMATS = ("1", "2")  # in the first, a parameter's name in braces is text
 MAX_FILE_MIB = 1
 MAX_VALUES = 200_000  # counted with every alias spelled out
 MAX_MERGE_DEPTH = 16
@@ -39,9 +39,10 @@ class YamlFile:
         except yaml.MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
             start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
-            raise InputError(
-                f"{path}, line {mark.line + 1 if mark else 1}: {error.problem}{start}", remedy="correct the YAML"
-            ) from None
+            line = mark.line + 1 if mark else 1
+            has_braces = re.search(r"\{[\w.-]+\}", "".join(text.split("\n")[line - 1 : line]))
+            remedy = "put quotes around a value with a {placeholder}" if has_braces else "correct the YAML"
+            raise InputError(f"{path}, line {line}: {error.problem}{start}", remedy=remedy) from None
         except yaml.reader.ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
             raise InputError(
@@ -51,7 +52,7 @@ class YamlFile:
             raise InputError(f"{path}: {error}", remedy="correct the YAML") from None
         if len(documents) > 1:
             self.fail(documents[1], "a second document begins here", remedy="keep one to a file")
-        self._root = documents[0] if documents else None
+        self.root = documents[0] if documents else None
 
     def _tidied(self, text: str) -> str:
         """Undo what copying from a web page or an editor's tab key does, which YAML would take for content."""
@@ -79,15 +80,15 @@ class YamlFile:
 
     def sections(self, known: Collection[str]) -> dict[str, Node]:
         """Return the top level. Keys that start with `x-` are the user's own, as a place for anchors."""
-        found = self.pairs(self._root, "the file")
+        found = self.pairs(self.root, "the file")
         for name, (key, _) in found.items():
             if name not in (*known, "format") and not name.startswith("x-"):
                 others = [other for other in found if other not in (*known, "format", name)]
                 also = f" (nor are {', '.join(others[:12])})" if others else ""
                 hint = suggestion(name, list(known)) or f"the keys are {', '.join(known)}"
                 self.fail(key, f"the key {excerpt(name)} is not supported{also}", remedy=hint)
-        if "format" in found and self.scalar(found["format"][1], "format") != FORMAT:
-            self.fail(found["format"][1], f"this bindlaunch reads format {FORMAT}", remedy="upgrade it")
+        if "format" in found and self.scalar(found["format"][1], "format") not in FORMATS:
+            self.fail(found["format"][1], f"this bindlaunch reads formats up to {FORMATS[-1]}", remedy="upgrade it")
         return {name: node for name, (_, node) in found.items()}
 
     def pairs(self, node: Node | None, what: str, depth: int = 0) -> dict[str, tuple[Node, Node]]:
@@ -157,15 +158,13 @@ class YamlFile:
 
     def _text(self, node: Node, what: str) -> str:
         self._visit(node)
-        if isinstance(node, MappingNode) and len(node.value) == 1 and node.flow_style and node.value[0][1].value == "":
-            return f"{{{self._word(node.value[0][0], what)}}}"  # YAML takes an unquoted placeholder for a mapping
+        if lone_placeholder(node):
+            return f"{{{self._word(node.value[0][0], what)}}}"
         return self._word(node, what)
 
     def _word(self, node: Node, what: str) -> str:
         if not isinstance(node, ScalarNode):
-            self.fail(
-                node, f"{what} must be a single value", remedy="quote it if it is text, and write nested names as a.b"
-            )
+            self.fail(node, f"{what} must be a single value", remedy="quote it if it is text")
         if node.tag != _Loader.UNTAGGED and not node.tag.endswith((":str", ":int", ":float", ":bool", ":null")):
             self.fail(node, f"the tag {excerpt(node.tag)} is not supported", remedy="quote the value if it is text")
         if "\0" in node.value or re.search("[\ud800-\udfff]", node.value):
@@ -179,6 +178,12 @@ class YamlFile:
             self.fail(
                 node, f"with its aliases spelled out, the file has more than {MAX_VALUES} values", remedy="use ranges"
             )
+
+
+def lone_placeholder(node: Node) -> str | None:
+    """YAML takes an unquoted placeholder for a mapping."""
+    is_one = isinstance(node, MappingNode) and len(node.value) == 1 and node.flow_style and node.value[0][1].value == ""
+    return f"{{{node.value[0][0].value}}}" if is_one else None
 
 
 def _with_plain_margins(line: str, tab_width: int) -> str:

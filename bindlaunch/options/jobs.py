@@ -11,6 +11,7 @@ from bindlaunch.options.placement import Machine, Placement
 from bindlaunch.options.supervision import Supervision
 
 MAX_TRIALS = 1_000_000
+NUMBER = r"[+-]?([0-9]{1,18}\.?[0-9]{0,18}|\.[0-9]{1,18})([eE][+-]?[0-9]{1,2})?"
 
 
 class EndSignal(NamedTuple):
@@ -23,6 +24,24 @@ def _named_pattern(text: str) -> tuple[str, re.Pattern[str]]:
     if not equals or not name:
         raise InputError(f"{excerpt(text)} is not NAME=PATTERN, such as 'loss=loss: (\\S+)'")
     return name, v.pattern(rest)
+
+
+def _goal(text: str) -> tuple[str, int]:
+    """Return the metric's name, and the sign that makes it a cost."""
+    name, _, direction = text.rpartition("=")
+    if not name or direction not in ("min", "max"):
+        raise InputError(f"{excerpt(text)} is not NAME=min or NAME=max")
+    return name, 1 if direction == "min" else -1
+
+
+def _number(text: str) -> float:
+    if not re.fullmatch(NUMBER, text):
+        raise InputError(f"{excerpt(text)} is not a number such as 0.95")
+    return float(text)
+
+
+def _counts(text: str) -> tuple[int, ...]:
+    return tuple(sorted(map(v.integer(1, 10**9), text.split(",", 64))))
 
 
 def _wall_time(text: str) -> str:
@@ -73,9 +92,11 @@ Booleans = Literal["flag", "value"]
 
 
 class Grid(NamedTuple):
-    search_type: Annotated[Literal["grid", "random"], Option("TYPE", "{choices}", aliases=("--search",))] = "grid"
-    trials: Annotated[Optional[int], Option("N", "how many to draw in a random search", COUNT)] = None
-    seed: Annotated[int, Option("N", "of the random search (0)", v.integer(0, 2**63))] = 0
+    search_type: Annotated[Literal["grid", "random", "bayes"], Option("TYPE", "{choices}", aliases=("--search",))] = (
+        "grid"
+    )
+    trials: Annotated[Optional[int], Option("N", "how many a random or bayes search runs", COUNT)] = None
+    seed: Annotated[int, Option("N", "of the search (0)", v.integer(0, 2**63))] = 0
     style: Annotated[Style, Option("STYLE", "space (--k v), equals (--k=v), hydra (k=v)")] = "space"
     booleans: Annotated[Booleans, Option("STYLE", "flag (--k, or nothing), value (--k true)")] = "flag"
 
@@ -88,6 +109,7 @@ class Running(NamedTuple):
     trials_per_device: Annotated[Optional[int], Option("N", "let this many share a device", v.integer(1, 4096))] = None
     retries: Annotated[int, Option("N", "further attempts after a trial fails", v.integer(0, 1000))] = 0
     retry_failed: Annotated[bool, Option(help="run the trials that failed before again")] = False
+    rerun: Annotated[bool, Option(help="run finished trials again too, and keep their earlier logs")] = False
     max_failures: Annotated[Optional[int], Option("N", "start no more trials once this many have failed", COUNT)] = None
 
 
@@ -101,12 +123,44 @@ class Results(NamedTuple):
     ] = ()
     metrics_file: Annotated[str, Option("NAME", "the JSON file in each trial's folder (metrics.json)")] = "metrics.json"
     sort: Annotated[str, Option("COLUMN", "rising; write --sort=-COLUMN for falling")] = ""
+    goal: Annotated[
+        tuple[tuple[str, int], ...],
+        Option("NAME=min|max", "which way a metric is better; the first is the sweep's aim", _goal, repeats=True),
+    ] = ()
+    reduce: Annotated[Literal["last", "best", "mean"], Option("WHICH", "of a metric's values in a log: {choices}")] = (
+        "last"
+    )
+    over: Annotated[
+        tuple[str, ...], Option("LIST", "show mean and spread over these axes, such as seed", v.unless_empty(v.names))
+    ] = ()
+
+
+class Stopping(NamedTuple):
+    early_stop: Annotated[
+        tuple[int, ...], Option("N[,N...]", "stop trials that lag after N values of the goal, then 3N, 9N...", _counts)
+    ] = ()
+    early_stop_factor: Annotated[int, Option("N", "one trial in N goes on each time (3)", v.integer(2, 1000))] = 3
+    early_stop_strict: Annotated[bool, Option(help="judge the latest value, and not the best so far")] = False
+    target: Annotated[Optional[float], Option("VALUE", "start no more trials once one is this good", _number)] = None
 
 
 class SweepOptions(NamedTuple):
     grid: Grid = Grid()
     running: Running = Running()
     results: Results = Results()
+    stopping: Stopping = Stopping()
+
+
+class Source(NamedTuple):
+    """Where a sweep comes from."""
+
+    set: Annotated[
+        tuple[tuple[str, str], ...],
+        Option("NAME=VALUE", "change a variable of the job file", v.assignment, repeats=True),
+    ] = ()
+    multirun: Annotated[bool, Option(help="no FILE: the grid is in Hydra's overrides after TARGET")] = False
+    param_file: Annotated[Optional[str], Option("FILE", "a grid that gets --current_run_id and --job_name")] = None
+    init_cmd: Annotated[Optional[str], Option("TEXT", "the command, as one text")] = None
 
 
 class Array(NamedTuple):
@@ -119,8 +173,9 @@ class Slurm(NamedTuple):
     nodes: Annotated[Optional[int], Option("N", "how many (1)", v.integer(1, 100_000), ("-N",))] = None
     gpus: Annotated[Optional[str], Option("[TYPE:]N", "GPUs on each node", _gpus)] = None
     gres: Annotated[Optional[str], Option("NAME:N", "other devices on each node, such as dcu:4", _gres)] = None
-    cores: Annotated[Optional[int], Option("N", "cores on each node", v.integer(1, 65535))] = None
+    cores: Annotated[Optional[int], Option("N", "cores on each node (the devices' share)", v.integer(1, 65535))] = None
     memory: Annotated[Optional[str], Option("SIZE", "memory on each node, such as 64G", _size)] = None
+    exclusive: Annotated[bool, Option(help="whole nodes, with all their cores and memory")] = False
     time: Annotated[Optional[str], Option("TIME", "with a unit: 48h, 90m, 2d, or H:MM:SS", _wall_time)] = None
     partition: Annotated[Optional[str], Option("NAME", "the queue", aliases=("-p",))] = None
     account: Annotated[Optional[str], Option("NAME", "who pays", aliases=("-A",))] = None
@@ -128,6 +183,7 @@ class Slurm(NamedTuple):
     modules: Annotated[
         tuple[tuple[str, ...], ...], Option("LIST", "environment modules to load", v.names, repeats=True)
     ] = ()
+    setup: Annotated[tuple[str, ...], Option("LINE", "a line of shell to run first", repeats=True)] = ()
     container_image: Annotated[Optional[str], Option("IMAGE", "run in this image, through pyxis")] = None
     container_mounts: Annotated[tuple[str, ...], Option("LIST", "SOURCE:TARGET[:ro],...", repeats=True)] = ()
     launcher: Annotated[Optional[str], Option("COMMAND", "how bindlaunch is called there, if otherwise than here")] = (
@@ -138,6 +194,10 @@ class Slurm(NamedTuple):
     ] = None
     mpi: Annotated[Optional[str], Option("TYPE", "a task for each rank, started with srun --mpi=TYPE")] = None
     requeue: Annotated[bool, Option(help="let Slurm run the job again after preemption")] = False
+    continue_: Annotated[
+        Optional[int], Option("N", "go on past the time limit, for up to N rounds in all", v.integer(1, 10_000))
+    ] = None
+    avoid_blamed: Annotated[bool, Option(help="continue after a failure too, without the node at fault")] = False
     sbatch: Annotated[
         tuple[str, ...], Option("OPTION", "any other, as --sbatch=--qos=high", _sbatch_option, repeats=True)
     ] = ()

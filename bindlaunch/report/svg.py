@@ -51,7 +51,7 @@ def flow(boxes: Sequence[Box], width: float, gap: float) -> Box:
     for box in boxes:
         if x and x + box.width > width:
             x, y, row_height = 0, y + row_height + gap, 0
-        parts.append(_moved(box, x, y))
+        parts.append(moved(box, x, y))
         widest, row_height = max(widest, x + box.width), max(row_height, box.height)
         x += box.width + gap
     return Box(widest, y + row_height, "".join(parts))
@@ -60,7 +60,7 @@ def flow(boxes: Sequence[Box], width: float, gap: float) -> Box:
 def framed(inner: Box, padding: float, fill: str, stroke: str = "none") -> Box:
     width, height = inner.width + 2 * padding, inner.height + 2 * padding
     frame = f'<rect width="{width:g}" height="{height:g}" rx="5" fill="{fill}" stroke="{stroke}"/>'
-    return Box(width, height, frame + _moved(inner, padding, padding))
+    return Box(width, height, frame + moved(inner, padding, padding))
 
 
 def document(box: Box) -> str:
@@ -71,7 +71,7 @@ def document(box: Box) -> str:
     )
 
 
-def _moved(box: Box, x: float, y: float) -> str:
+def moved(box: Box, x: float, y: float) -> str:
     return f'<g transform="translate({x:g} {y:g})">{box.markup}</g>\n'
 
 

@@ -68,7 +68,9 @@ def test_argument_styles():
     text = "default_parameters: {lr: 1e-3, amp: false, betas: [1, 2], name: 'a,b c'}"
     assert printed(text, style="equals") == ["--lr=1e-3 --betas 1 2 '--name=a,b c'"]
     assert printed(text, booleans="value") == ["--lr 1e-3 --amp false --betas 1 2 --name 'a,b c'"]
-    assert shlex.split(printed(text, style="hydra")[0]) == ["lr=1e-3", "amp=false", "betas=[1,2]", "name='a,b c'"]
+    *words, folder = shlex.split(printed(text, style="hydra")[0])
+    assert words == ["lr=1e-3", "amp=false", "betas=[1,2]", "name='a,b c'"] and folder.startswith("hydra.run.dir=/")
+    assert printed("default_parameters: {a: null, hydra.run.dir: null}", style="hydra") == ["a=null"]
 
 
 @pytest.mark.parametrize(
@@ -83,14 +85,24 @@ def test_argument_styles():
         (axes("a: [1]") + "default_parameters:\n  a: 2", "line 4: 'a' is swept on line 2"),
         (axes("a: [1"), "line 3: .* from line 2"),
         (axes("a: !!python/object/apply:os.system x"), "line 2: the tag"),
-        ("default_parameters:\n  a: {b: 1}", "line 2: .*a.b"),
+        ("default_parameters:\n  a: {b: 1}\n  a.b: 2", "line 3: 'a.b' stands on line 2 too"),
+        (axes("a, b: [[1, 2], [3]]"), "line 2: linked axes need 2 values"),
+        (axes("a, b: [[1, 2]]", "b: 3"), "line 3: 'b' is swept on line 2"),
+        (axes("lr: [1, 2]") + "exclude:\n  - {lrr: 1}", "line 4: 'lrr' is not an axis; did you mean lr"),
+        ("variables:\n  A: x{B}\n  B: y{A}", "line 2: .*A -> B -> A"),
+        ("variables: {H: 48}\nslurm:\n  time: {H}", "line 3: slurm: --time.*no unit"),
+        ("default_parameters:\n  out: {A}/x", "line 2: .*put quotes around"),
+        (
+            "variables:\n  A0: xxxxxxxx\n" + "".join(f"  A{n + 1}: x{{A{n}}}{{A{n}}}\n" for n in range(50)),
+            "line 16: its var",
+        ),
         ("hyperparameter: {}", "line 1: .*did you mean hyperparameters?"),
         ("launch:\n  cpu: fast", "line 2: launch: --cpu"),
         ("command: a | b", "line 1: .*no shell"),
         ("command: |\n  a\n  b", "line 1: .*no shell"),
         ("command: A=1 b", "line 1: .*env"),
         (axes("a: [1]") + "default_parameters:\n  --a: 2", "line 4: '--a' is swept"),
-        ("format: 2", "line 1: .*upgrade"),
+        ("format: 3", "line 1: .*upgrade"),
         ("- a", "line 1"),
         ("a: " + "[" * 5000, "line 1: it nests"),
     ],
@@ -296,13 +308,9 @@ def test_published_grid_files():
             words
         ) == len(theirs)
     assert output(run("sweep", "--param_file", samples / "budget-bert-fork-no-axes.yaml")).count("\n") == 1
-    for name, key in (
-        ("wandb-grid", "parameters"),
-        ("wandb-nested", "parameters"),
-        ("wandb-hyperband", "early_terminate"),
-        ("hydra-basic-sweep", "hydra"),
-    ):
-        assert key in refusal(run("sweep", samples / f"{name}.yaml", "--print", "p"))
+    for name, count in (("wandb-grid", 27), ("wandb-nested", 8), ("wandb-hyperband", 27)):
+        assert output(run("sweep", samples / f"{name}.yaml", "--print")).count("\n") == count
+    assert "glob() is not supported" in refusal(run("sweep", samples / "hydra-basic-sweep.yaml", "--print", "p"))
 
 
 def test_ids_follow_the_spelling_of_the_arguments_and_not_the_device_cases():

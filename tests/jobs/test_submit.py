@@ -13,6 +13,8 @@ def _without_slurm_or_a_site_file(monkeypatch):
     """The real sbatch must never be run without the test cluster."""
     monkeypatch.setenv("PATH", f"{os.getcwd()}/bin:{os.path.dirname(sys.executable)}")
     monkeypatch.setenv("BINDLAUNCH_SITE", str(write("site.yaml", "")))
+    for name in ("VIRTUAL_ENV", "CONDA_PREFIX"):
+        monkeypatch.delenv(name, raising=False)
     write("train.py", "import os, sys\nprint(os.environ['PYTHON_EXEC'], sys.argv[1:])")
 
 
@@ -68,6 +70,9 @@ def test_the_whole_script():
         (("--gres", "dcu:4", "--nproc-per-node", "auto", "--cores-per-rank", 8), "--cpus-per-task=32"),
         (("--gpus", 4, "--nproc-per-node", 4), "--cpus-per-task=4"),
         (("--nproc-per-node", 4, "--mpi", "pmix"), "--ntasks-per-node=4"),
+        (("--gpus", 4), "--cpus-per-task=4"),
+        (("--exclusive",), "--mem=0"),
+        (("--continue", 3, "--time", "1h"), "--signal=B:USR1@120"),
         (("--nnodes", 3), "--nodes=3"),
         (("--time", "90m"), "--time=1:30:00"),
     ],
@@ -92,6 +97,8 @@ def test_the_request_follows_from_the_launch(options, expected):
         (("--sbatch=--cpus-per-t=8",), "--cores"),
         (("--job-name", "a\n#SBATCH --exclusive"), "line end"),
         (("--master-addr", "h"), "Slurm decides"),
+        (("--continue", 2), "add --time"),
+        (("--continue", 2, "--time", "1m", "--signal", "USR1@2m"), "raise --time"),
         (("--retries", 1), "single launch"),
         (("--account", "mine", "--sbatch=--account=other"), "use --account"),
         (("--partition", "gpu", "--sbatch=--part=debug"), "use --partition"),
@@ -182,3 +189,29 @@ def test_a_job_file_keeps_its_placeholders_on_several_nodes():
     output(run("submit", "--nodes", 2, "job.yaml", "--", "train.py"))
     text = read(next(Path().rglob("job.sbatch")))
     assert "--expand -- train.py --id '{rank}' --out " in text and os.path.isdir(text.split()[-1])
+
+
+def test_setup_lines_run_first_an_active_venv_stays_and_variables_stay_text():
+    write("bin/srun", '#!/bin/sh\nfor word; do case $word in --*) shift;; *) exec "$@";; esac; done', 0o755)
+    write("bin/module", "#!/bin/sh", 0o755)
+    write("my venv/bin/python3", '#!/bin/sh\necho "venv $WORD"', 0o755)
+    write("job.yaml", "variables: {V: x}\nslurm:\n  modules: a\n  setup:\n  - export WORD={V}")
+    changed, env = ("--set", "V=$(echo no); 'it'"), {"VIRTUAL_ENV": os.path.abspath("my venv")}
+    write("bin/sbatch", "#!/bin/sh\necho 77", 0o755)
+    output(run("submit", *changed, "job.yaml", "--", "train.py", env=env))
+    output(call("/bin/bash", next(Path().rglob("job.sbatch")), env={"SLURM_ARRAY_TASK_ID": "0"}))
+    assert read(next(Path().rglob("attempt-1.log"))) == "venv $(echo no); 'it'\n"
+    write("job.yaml", 'variables: {V: x}\nslurm:\n  setup: export WORD="{V}"')
+    assert "line 3: {V} is" in refusal(run("submit", *changed, "job.yaml", "--", "train.py"))
+
+
+def test_a_failing_squeue_is_no_empty_queue():
+    write("bin/sbatch", "#!/bin/sh\necho 77; echo >> submitted", 0o755)
+    write("bin/squeue", "#!/bin/sh\necho 'Socket timed out' >&2; exit 1", 0o755)
+    output(run("submit", write("g.yaml", "command: train.py")))
+    assert "Socket timed out" in refusal(run("submit", "g.yaml")) and read("submitted") == "\n"
+
+
+def test_a_term_before_the_time_limit_leaves_that_long_to_save():
+    assert " run --grace=300 -- " in script("--signal", "TERM@5m", "train.py")
+    assert " run --grace=1m -- " in script("--signal", "TERM@5m", "--grace", "1m", "train.py")

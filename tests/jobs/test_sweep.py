@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import os
+import select
 import signal
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tests.support.cluster import PRIVATE_NETWORK
 from tests.support.machines import Machine, dgx_a100
 from tests.support.running import (
     BINDLAUNCH,
+    PATIENCE_S,
     TRAIN,
     call,
     output,
@@ -202,3 +204,86 @@ def test_a_pattern_need_not_know_of_the_ranks_labels(pattern):
 
 def test_trials_say_so_if_slurms_gpus_cannot_be_used():
     assert "Slurm has granted" in run("sweep", grid("true"), "--vendor", "none", env={"SLURM_GPUS_ON_NODE": "1"}).stderr
+
+
+def test_term_ends_a_sweep_whose_messages_nobody_reads(jobs):
+    file = grid("true", ", ".join(f"{n}{'x' * 3000}" for n in range(60)))
+    reading, writing = os.pipe()
+    sweep = jobs.start("sweep", file, stderr=writing, stdout=writing)
+    wait_for(lambda: not select.select([], [writing], [], 0)[1])
+    sweep.terminate()
+    assert sweep.wait(PATIENCE_S) == 143
+    os.close(reading), os.close(writing)
+
+
+def test_a_trial_that_removes_its_own_folder_harms_nobody_and_is_not_run_again():
+    for _ in range(2):
+        output(run("sweep", grid('[ $2 != 2 ] || rm -r "$BINDLAUNCH_TRIAL_DIR"')))
+    assert ran() == ["1", "2", "3"] and states() == [("succeeded", 1)] * 3
+
+
+@needs.namespaces
+def test_on_a_full_disk_finished_trials_stay_finished():
+    grid("[ $2 != 2 ] || [ -e mended ] || cat /dev/zero > g.sweep/ballast; true")
+    script = """
+        mkdir g.sweep; mount -t tmpfs -o size=256k none g.sweep
+        bindlaunch sweep g.yaml --parallel 1; echo $? > first
+        rm g.sweep/ballast; touch mended; bindlaunch sweep g.yaml
+    """
+    done = call("unshare", "--mount", "sh", "-c", script)
+    assert (done.returncode, read("first"), ran()) == (0, "1\n", ["1", "2", "3"]), done.stderr
+    assert "was not started: cannot write" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_trial_whose_supervisor_is_killed_is_interrupted():
+    assert run("sweep", grid("[ -e mended ] || { kill -KILL $PPID; sleep 1000; }", "1")).returncode == 1
+    assert states() == [("interrupted", 1)]
+
+
+def test_a_few_trials_of_a_huge_grid_are_shown():
+    write("g.yaml", "command: 'true'\nhyperparameters:\n" + "".join(f"  k{n}: {list(range(10))}\n" for n in range(8)))
+    output(run("sweep", "g.yaml", "--search-type", "random", "--trials", 3))
+    assert states() == [("succeeded", 1)] * 3
+
+
+def test_an_edited_script_is_noticed_and_rerun_keeps_the_earlier_logs():
+    output(run("sweep", grid("echo old", "1")))
+    assert "changed" not in run("sweep", grid("echo old", "1")).stderr
+    said = run("sweep", grid("echo new", "1")).stderr
+    assert "trial.sh has changed since 1 finished trial" in said and "nothing ran" in said and "--rerun" in said
+    output(run("sweep", "g.yaml", "--rerun"))
+    assert [read(log) for log in sorted(Path().rglob("attempt-*.log"))] == ["old\n", "new\n"]
+
+
+def test_a_rerun_that_is_cut_short_is_carried_on():
+    output(run("sweep", grid("[ ! -e broken ]")))
+    write("broken", "")
+    run("sweep", "g.yaml", "--rerun", "--parallel", 1, "--max-failures", 1)
+    assert states() == [("failed", 2), ("succeeded", 1), ("succeeded", 1)]
+    os.remove("broken")
+    run("sweep", "g.yaml")
+    assert states() == [("failed", 2), ("succeeded", 2), ("succeeded", 2)]
+
+
+def test_a_detached_sweep_goes_on_and_holds_its_folder(jobs):
+    assert jobs.run("sweep", grid("until [ -e go ]; do sleep 0.05; done"), "--detach") == 0
+    wait_for(lambda: "running" in dict(states()))
+    write("go", "")
+    wait_for(lambda: not jobs.alive())
+    assert states() == [("succeeded", 1)] * 3 and "3 succeeded" in read(next(Path().rglob("launcher.log")))
+
+
+def test_two_values_that_give_one_command_are_named():
+    assert "two values of 'x' give the same command" in run("sweep", grid("true", "false, null"), "--print").stderr
+
+
+@pytest.mark.parametrize("start", ["python show.py", "TAG=1 python ~/show.py $WORD"])
+def test_the_generators_line_runs_exactly_what_it_prints(start):
+    write("show.py", "import sys\nopen('ran', 'a').write(repr(sys.argv[1:]) + '\\n')")
+    write("g.yaml", "hyperparameters: {a: [1, 'b c'], f: [true, false]}\ndefault_parameters: {d: ~/x}")
+    line, env = ("sweep", "--param_file", "g.yaml", "--init_cmd", start), {"HOME": os.getcwd(), "WORD": "w"}
+    output(call("bash", "-ec", output(run(*line, "--job_name", "j")), env=env))
+    expected = read("ran")
+    os.remove("ran")
+    output(run(*line, "--job_name", "j", "--run", "--parallel", 1, env=env))
+    assert read("ran") == expected and expected.count("--current_run_id") == 4

@@ -302,9 +302,18 @@ def test_submit_gives_mpi_a_task_for_each_rank_and_makes_the_logs_folder():
     assert read("new/log").count("of 4 sum 10") == 4
 
 
-def test_submit_gets_a_core_for_each_rank_beside_its_gpus():
-    job = output(run("submit", "--gpus", 4, "--nproc-per-node", 4, "printenv", "SLURM_JOB_CPUS_PER_NODE")).strip()
-    assert ended(job)[0] == "COMPLETED" and logs().splitlines().count("4") == 4, logs()
+@pytest.mark.parametrize(
+    ("options", "cores"),
+    [
+        (("--gpus", 4, "--nproc-per-node", 4), "8"),
+        (("--gres", "dcu:2"), "4"),
+        (("--sbatch=--exclusive", "--nproc-per-node", 2), "8"),
+        (("--exclusive", "--cores", 2), "8"),
+    ],
+)
+def test_submit_gives_the_ranks_the_cores_that_go_with_the_request(options, cores):
+    job = output(run("submit", *options, "printenv", "SLURM_CPUS_ON_NODE")).strip()
+    assert ended(job)[0] == "COMPLETED" and set(re.findall(r"(?m)^\d+$", logs())) == {cores}, logs()
 
 
 @pytest.mark.parametrize(

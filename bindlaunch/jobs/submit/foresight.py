@@ -42,8 +42,8 @@ def _number(slurm: Slurm, launch: LaunchOptions, words: Sequence[str], nodes: in
         ascend=Ascend(msrun=launch.ascend.msrun),  # a table has given its counts; the rest is for the node to see
     )
     observed = observe(launch, words, Host(UNSEEN, step, "rank" if slurm.mpi else "node"))
-    # Modules and images bring programs of their own.
-    if not slurm.container_image and (not slurm.modules or words[0].endswith(".py")):
+    # Modules, setup lines and images bring programs of their own.
+    if not (slurm.container_image or slurm.setup) and (not slurm.modules or words[0].endswith(".py")):
         observed.target.require()
     env = {name: value for name, value in observed.env.items() if name not in ("MASTER_ADDR", "MASTER_PORT")}
     number_job(observed._replace(env=env), Notes())

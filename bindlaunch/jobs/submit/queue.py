@@ -6,10 +6,12 @@ import glob
 import os
 import subprocess
 import time
+from typing import NamedTuple
 
-from bindlaunch.errors import counted
+from bindlaunch.errors import LaunchError, counted
 from bindlaunch.jobs.sweep import store
 from bindlaunch.jobs.sweep.description import Sweep
+from bindlaunch.jobs.sweep.history import known_trials
 from bindlaunch.messages import say
 from bindlaunch.userfile import read_text
 
@@ -19,49 +21,67 @@ POLL_S = 5.0
 ENDED_EARLY = ("CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "DEADLINE", "BOOT_FAIL", "OUT_OF_MEMORY")
 
 
-def queued_trials(submissions: str) -> set[str]:
-    """Return the ids of the trials in array elements that are still waiting or running."""
+class Queued(NamedTuple):
+    """What the array elements hold that are still waiting or running."""
+
+    ids: set[str]
+    turns: int  # trials that a bayes search may yet take
+
+
+def queued_trials(submissions: str) -> Queued:
     paths = glob.glob(os.path.join(glob.escape(submissions), "*", JOB_ID_FILE))
     folders = {read_text(path, "job id", 1).strip(): os.path.dirname(path) for path in paths}
-    if not folders:
-        return set()
     elements: dict[str, set[str]] = {}
-    for line in _squeue("--array", f"--user={os.getuid()}", "--format=%F %K"):
-        job, _, index = line.partition(" ")
-        elements.setdefault(job, set()).add(index.strip())
-    return {
-        trial["id"]
-        for job in elements.keys() & folders.keys()
-        for index, part in enumerate(store.load(os.path.join(folders[job], "manifest.json"), "parts")["parts"])
-        if str(index) in elements[job]
-        for trial in part
-    }
+    for line in _squeue("--all", "--array", f"--user={os.getuid()}", "--format=%F %K") if folders else ():
+        job, _, element = line.partition(" ")
+        elements.setdefault(job, set()).add(element.strip())
+    ids, turns = set[str](), 0
+    for job in elements.keys() & folders.keys():
+        manifest = store.load(os.path.join(folders[job], "manifest.json"), "parts")
+        for index, part in enumerate(manifest["parts"]):
+            if str(index) in elements[job]:
+                ids.update(trial["id"] for trial in part)
+                turns += 0 if part else manifest["turns"]
+    return Queued(ids, turns)
 
 
 def wait_for_sweep(sweep: Sweep) -> bool:
     """Wait for the trials that earlier submissions still hold. Say whether every trial has then succeeded."""
     folder, ids = sweep.options.running.dir, {trial.id for trial in sweep.trials()}
-    submissions = os.path.join(folder, SUBMISSIONS)
-    if queued := ids & queued_trials(submissions):
-        say(f"waiting for {counted(len(queued), 'trial')} that Slurm has queued or running")
-    while queued:
+
+    def held() -> int:
+        queued = queued_trials(os.path.join(folder, SUBMISSIONS))
+        return queued.turns if sweep.is_bayes else len(ids & queued.ids)
+
+    if count := held():
+        say(f"waiting for {counted(count, 'trial')} that Slurm has queued or running")
+    while count:
         time.sleep(POLL_S)
-        queued &= queued_trials(submissions)
-    unfinished = sum(store.TrialFolder(folder, each).status()["state"] != store.SUCCEEDED for each in ids)
-    if unfinished:
-        say(f"{unfinished} of {counted(len(ids), 'trial')} did not succeed; see `bindlaunch sweep --results`")
+        count = held()
+    states = [store.TrialFolder(folder, trial.id).status()["state"] for trial in known_trials(sweep)]
+    unstarted = (store.PENDING,) if sweep.options.stopping.target is not None else ()
+    if unfinished := sum(state not in (store.SUCCEEDED, store.STOPPED, *unstarted) for state in states):
+        say(f"{unfinished} of {counted(len(states), 'trial')} did not succeed; see `bindlaunch sweep {folder}`")
     return not unfinished
 
 
 def early_end(job: str, cluster: str) -> str | None:
     """Return the state of a job that did not run to its end. sbatch --wait gives 0 for one that never began."""
-    states = _squeue("--states=all", "--format=%T", f"--jobs={job}", *([f"--clusters={cluster}"] if cluster else []))
-    return next((state for state in states if state in ENDED_EARLY), None)
+    where = [f"--clusters={cluster}"] if cluster else []
+    lines = _squeue("--all", "--states=all", f"--user={os.getuid()}", "--format=%F %T", *where)
+    return next((state for state in ENDED_EARLY if f"{job} {state}" in lines), None)
 
 
 def _squeue(*options: str) -> list[str]:
     try:
         done = subprocess.run(["squeue", "--noheader", *options], capture_output=True, text=True, timeout=30)
-    except (OSError, subprocess.TimeoutExpired):
-        return []
+        complaint = (
+            (done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}") if done.returncode else None
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        complaint = str(error)
+    if complaint:
+        raise LaunchError(
+            f"cannot learn what is queued: squeue failed ({complaint})", remedy="try again once it answers"
+        )
     return done.stdout.splitlines()

@@ -29,24 +29,41 @@ RESERVED = {
 }  # fmt: skip
 
 
-def device_count(slurm: Slurm, placement: Placement) -> int:
-    """Return the accelerators on each node: those asked for, or those that the launch options need."""
+def device_request(slurm: Slurm, placement: Placement) -> tuple[str, int] | None:
+    """Return the kind and number of accelerators on each node: those asked for, or those that the launch needs."""
     entries = [entry.split(":") for resource in _resources(slurm) for entry in resource.split(",")]
-    counts = [whole_number(parts[-1]) or 1 for parts in entries if parts[0].lower() in DEVICE_RESOURCES]
+    requests = [
+        (":".join(parts[:-1]), count) if (count := whole_number(parts[-1])) else (":".join(parts), 1)
+        for parts in entries
+        if parts[0].lower() in DEVICE_RESOURCES
+    ]
     ranks = placement.nproc_per_node or 1
-    if len(counts) > 1:
+    if len(requests) > 1:
         raise InputError("--gpus and --gres ask for accelerators twice", remedy="keep one")
-    if counts or not placement.devices_per_rank or not isinstance(ranks, int):
-        return sum(counts)
-    return ranks * placement.devices_per_rank
+    if requests or not placement.devices_per_rank or not isinstance(ranks, int):
+        return next(iter(requests), None)
+    return "gpu", ranks * placement.devices_per_rank
+
+
+def device_count(slurm: Slurm, placement: Placement) -> int:
+    return (device_request(slurm, placement) or ("", 0))[1]
+
+
+def is_exclusive(slurm: Slurm) -> bool:
+    return slurm.exclusive or any(len(option) > 6 and "--exclusive".startswith(option) for option in slurm.sbatch)
 
 
 def _resources(slurm: Slurm) -> list[str]:
     return [resource for resource in (slurm.gpus, slurm.gres) if resource]
 
 
-def directives(slurm: Slurm, launch: LaunchOptions, trials: int | None = None) -> dict[str, str | None]:
-    """Return sbatch's options by name. Each node has one task, the launcher, unless MPI needs one for each rank."""
+def directives(
+    slurm: Slurm, launch: LaunchOptions, share: int | None, trials: int | None = None
+) -> dict[str, str | None]:
+    """Return sbatch's options by name. Each node has one task, the launcher, unless MPI needs one for each rank.
+
+    `share` is the number of cores that go with the devices, if that is known.
+    """
     _refuse_what_slurm_decides(launch)
     placement = launch.placement
     devices = device_count(slurm, placement)
@@ -59,14 +76,18 @@ def directives(slurm: Slurm, launch: LaunchOptions, trials: int | None = None) -
     if resources:
         asked["gres"] = ",".join(resources)
     needed = ranks * (placement.cores_per_rank or 1)
-    cores = slurm.cores or (needed if needed > 1 else None)
+    usual = needed if placement.cores_per_rank else max(needed, share or devices)
+    cores = slurm.cores or (usual if usual > 1 else None)
     if cores and cores < needed and placement.cpu not in ("node", "socket", "l3", "off"):
         raise InputError(
             f"--cores {cores} is too few for {counted(ranks, 'rank')} that need {needed}", remedy="ask for that many"
         )
-    if cores:  # Slurm counts hardware threads unless told otherwise
+    if is_exclusive(slurm):  # a step that names its cores gets no others, and the memory does not come by itself
+        asked.update({"exclusive": None, **({"mincpus": str(slurm.cores or needed)} if cores else {})})
+        asked.update({} if any(option.startswith("--mem-per") for option in slurm.sbatch) else {"mem": "0"})
+    elif cores:  # Slurm counts hardware threads unless told otherwise
         asked.update({"cpus-per-task": str(max(1, cores // tasks)), "threads-per-core": "1"})
-    signal = slurm.signal and f"{slurm.signal.name}@{slurm.signal.lead_s}"
+    signal = slurm.signal and f"{'B:USR1' if slurm.continue_ else slurm.signal.name}@{slurm.signal.lead_s}"
     passed_on = {"mem": slurm.memory, "time": slurm.time, "partition": slurm.partition, "account": slurm.account}
     asked.update({name: value for name, value in {**passed_on, "signal": signal}.items() if value})
     if launch.nodes.is_elastic:  # the job goes on without a node
@@ -90,6 +111,7 @@ def _refuse_what_slurm_decides(launch: LaunchOptions) -> None:
 def _further_directives(slurm: Slurm) -> dict[str, str | None]:
     also_ours = Slurm(partition=slurm.partition, account=slurm.account, job_name=slurm.job_name)
     reserved = {**RESERVED, **{option.flag[2:]: option.flag for option, _ in chosen(also_ours)}}
+    reserved.update({"no-requeue": "--continue or that, not both"} if slurm.continue_ else {})
     asked = {}
     for option in slurm.sbatch:
         name, equals, value = option[2:].partition("=")

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
+import signal
 import subprocess
 from collections.abc import Mapping
 
 from bindlaunch import userfile
 from bindlaunch.errors import LaunchError
+from bindlaunch.jobs.metrics import last_match
 from bindlaunch.jobs.submit.batch import Batch
 from bindlaunch.jobs.submit.queue import JOB_ID_FILE, early_end
 from bindlaunch.jobs.submit.script import option_words
@@ -21,6 +24,8 @@ SITE_VARIABLES = (
     "SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS", "SLURM_MPI_TYPE", "SLURM_EXPORT_ENV", "SLURM_EXIT_",
     "SLURM_TIME_FORMAT",
 )  # fmt: skip
+STOPPED_BY_SRUN = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
+FAILED_TASK = re.compile(r"^srun: error: .*: Exited with exit code (?!143$|137$)([0-9]+)$")
 
 
 def passed_on(env: Mapping[str, str]) -> dict[str, str]:
@@ -68,4 +73,10 @@ def submit(batch: Batch, wait: bool) -> int:
     if wait and not status and (state := early_end(job, cluster)):
         say(f"job {job} ended as {state}")
         return 1
-    return status
+    return _first_failure(batch, job) or status if status in STOPPED_BY_SRUN else status
+
+
+def _first_failure(batch: Batch, job: str) -> int:
+    """srun returns its tasks' highest status, which is that of one that it stopped. Its log has the other."""
+    log = batch.directives.get("error") or batch.directives["output"] or ""
+    return int(last_match(FAILED_TASK, re.sub("%[%j]", lambda found: job if "j" in found[0] else "%", log)) or 0)

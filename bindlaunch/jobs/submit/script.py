@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
+from bindlaunch.jobs.submit.rounds import PREAMBLE, round_lines
 from bindlaunch.options.jobs import Slurm
 from bindlaunch.options.supervision import FAILURE_FILE
 
@@ -18,6 +19,9 @@ class Body(NamedTuple):
     variables: Mapping[str, str]
     command: Sequence[str]
     is_array: bool = False  # its last word is then followed by the array index
+    starts_steps: bool = False  # the command runs in the script, and starts srun itself
+    first_on_path: str | None = None
+    blame: Sequence[str] = ()
 
 
 def option_words(directives: Mapping[str, str | None]) -> list[str]:
@@ -32,14 +36,29 @@ def script_text(directives: Mapping[str, str | None], slurm: Slurm, body: Body) 
     ]
     lines += [
         "set -e",
+        *(PREAMBLE if slurm.continue_ else []),
         "unset MASTER_ADDR MASTER_PORT",
         f"cd {shlex.quote(body.folder)}",
         *(f"module load {shlex.quote(name)}" for name in modules),
+        *([f'export PATH={shlex.quote(body.first_on_path)}:"$PATH"'] if body.first_on_path else []),
     ]
     lines += [f"export {name}={shlex.quote(value)}" for name, value in body.variables.items()]
-    if directives["nodes"] != "1" and not slurm.mpi:
+    lines += slurm.setup
+    if directives["nodes"] != "1" and not (slurm.mpi or body.starts_steps):
         name = '"$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"'
         lines.append(f"export {FAILURE_FILE}={shlex.quote(body.job_folder + '/failure.')}{name}")
+    command = shlex.join(body.command) + (' "$SLURM_ARRAY_TASK_ID"' if body.is_array else "")
+    if not body.starts_steps:
+        command = f"{shlex.join(step_words(directives, slurm, body.folder))} \\\n    {command}"
+    ending = (
+        round_lines(command, slurm, body.is_array, body.starts_steps, shlex.join(body.blame))
+        if slurm.continue_
+        else [f"exec {command}"]
+    )
+    return "\n".join([*lines, *ending, ""])
+
+
+def step_words(directives: Mapping[str, str | None], slurm: Slurm, folder: str) -> list[str]:
     nodes, tasks = int(directives["nodes"] or 1), int(directives["ntasks-per-node"] or 1)
     on_loss = "--no-kill" if "no-kill" in directives else "--kill-on-bad-exit"
     step = ["srun", f"--ntasks={nodes * tasks}", f"--ntasks-per-node={tasks}", on_loss, "--export=ALL"]
@@ -47,13 +66,12 @@ def script_text(directives: Mapping[str, str | None], slurm: Slurm, body: Body) 
     # Some releases of srun do not inherit the job's count.
     step += option_words({name: directives[name] for name in directives.keys() & {"cpus-per-task"}})
     if slurm.container_image:
-        mounts = ",".join([*slurm.container_mounts, f"{body.folder}:{body.folder}"])
+        mounts = ",".join([*slurm.container_mounts, f"{folder}:{folder}"])
         step += [f"--container-image={slurm.container_image}", f"--container-mounts={mounts}"]
-        step += [f"--container-workdir={body.folder}"]
+        step += [f"--container-workdir={folder}"]
     elif slurm.container_mounts:
         raise InputError("--container-mounts needs --container-image", remedy="add it")
-    index = ' "$SLURM_ARRAY_TASK_ID"' if body.is_array else ""
-    return "\n".join([*lines, f"exec {shlex.join(step)} \\\n    {shlex.join(body.command)}{index}", ""])
+    return step
 
 
 def _for_sbatch(value: str) -> str:

@@ -31,6 +31,8 @@ def arguments(parameters: Parameters, style: Style, booleans: Booleans) -> list[
 
 
 def _words(name: str, value: Value, style: Style, booleans: Booleans) -> Iterator[str]:
+    if value is None and style == "hydra" and not name.startswith("-"):
+        value = "null"
     if isinstance(value, bool) and (booleans == "value" or style == "hydra"):
         value = str(value).lower()
     flag = name if name.startswith("-") else f"--{name}"

@@ -5,21 +5,20 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from typing import NamedTuple
 
-from bindlaunch.errors import InputError
-from bindlaunch.jobs.grid import Parameters, grid_points, grid_size, random_points
-from bindlaunch.jobs.jobfile import JobFile
-from bindlaunch.options.declaration import (
-    Given,
-    given_by,
-    read,
-)
+from bindlaunch.errors import InputError, excerpt
+from bindlaunch.jobs.grid import Axes, Exclusion, Parameters, grid_points, grid_size, names_of, random_points
+from bindlaunch.jobs.jobfile import NONE, Dialect, JobFile
+from bindlaunch.jobs.variables import fill_list, fill_text
+from bindlaunch.options.declaration import Given, as_given, given_by, options_of, read
 from bindlaunch.options.jobs import Grid, Running, SweepOptions
 from bindlaunch.options.launch import LaunchOptions, Program
 
 ID_DIGITS = 16
+RUN_ID = "current_run_id"
 
 
 class Trial(NamedTuple):
@@ -27,13 +26,31 @@ class Trial(NamedTuple):
     parameters: Parameters  # those of the axes first, then the defaults
 
 
+class Recipe(NamedTuple):
+    """Which points there are, and how one becomes a trial."""
+
+    command: tuple[str, ...] = ()
+    axes: Axes = NONE
+    exclusions: tuple[Exclusion, ...] = ()
+    defaults: Parameters = NONE
+    spelling: Given = NONE  # what else is part of an id
+    adds_run_id: bool = False
+
+    def trial(self, point: Parameters) -> Trial:
+        name = trial_id(self.command, {**point, **self.defaults}, self.spelling)
+        return Trial(name, {**point, **({RUN_ID: name} if self.adds_run_id else {}), **point, **self.defaults})
+
+
 class Sweep(NamedTuple):
     command: tuple[str, ...]
     by_device: Mapping[str, Parameters]
     given: Given  # the options of the sweep and of its launches
     axes: tuple[str, ...]
-    count: int  # type: ignore[assignment]
-    trials: Callable[[], Iterable[Trial]]
+    count: int  # type: ignore[assignment]  # at most
+    trials: Callable[[], Iterable[Trial]]  # none in a bayes search, which chooses them as it goes
+    recipe: Recipe = Recipe()
+    dialect: Dialect = Dialect()
+    step: tuple[str, ...] = ()  # the srun and launcher that start a trial which spans nodes
 
     @property
     def options(self) -> SweepOptions:
@@ -43,6 +60,10 @@ class Sweep(NamedTuple):
     def launch(self) -> LaunchOptions:
         return read(LaunchOptions, self.given)
 
+    @property
+    def is_bayes(self) -> bool:
+        return read(Grid, self.given).search_type == "bayes"
+
 
 def trial_id(command: Sequence[str], parameters: Parameters, spelling: Given) -> str:
     """Name a trial by what it runs, not by its place in the grid or its device, so that the file can be edited."""
@@ -50,28 +71,49 @@ def trial_id(command: Sequence[str], parameters: Parameters, spelling: Given) ->
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:ID_DIGITS]
 
 
-def describe(file: JobFile, given: Given, target: Sequence[str]) -> Sweep:
+def describe(file: JobFile, given: Given, target: Sequence[str], adds_run_id: bool = False) -> Sweep:
     """Join a file with the command line, which wins."""
     usual = Running(dir=os.path.splitext(os.path.basename(file.path))[0] + ".sweep")
+    env = (*file.env, *(f"{name}={value}" for each in (file.launch, given) for name, value in read(Program, each).env))
     given = {**given_by(usual), **file.launch, **file.sweep, **given, **given_by(Program(expand=not target))}
-    command, grid = tuple(target) or file.command, read(SweepOptions, given).grid
-    read(LaunchOptions, given)  # a bad value is refused even where nothing is launched
-    spelling = given_by(Grid(style=grid.style, booleans=grid.booleans))
-    if (grid.search_type == "random") != bool(grid.trials):
+    folder = fill_text(read(Running, given).dir, file.variables)
+    given = {**given, **given_by(Running(dir=folder)), **env_option(env)}
+    options, launch = read(SweepOptions, given), read(LaunchOptions, given)  # refused even where nothing is launched
+    command = fill_list(target, file.variables if launch.program.expand else {}) or file.command
+    _check(options, file.dialect)
+    grid = options.grid
+    spelling = {**given_by(Grid(style=grid.style, booleans=grid.booleans)), **env_option(file.env)}
+    recipe = Recipe(command, file.axes, file.exclusions, file.defaults, spelling, adds_run_id)
+    names = tuple(name for key, axis in file.axes.items() for name in names_of(key, axis))
+    size = grid_size(file.axes) if grid.search_type == "grid" else grid.trials or 0
+    count = min(size, grid.trials or size)
+
+    def trials() -> Iterable[Trial]:
+        if grid.search_type == "grid":
+            return map(recipe.trial, islice(grid_points(file.axes, file.exclusions), grid.trials))
+        draws = count if grid.search_type == "random" else 0
+        return map(recipe.trial, random_points(file.axes, file.exclusions, draws, grid.seed))
+
+    for name in options.results.over:
+        if name not in names:
+            raise InputError(f"--over: {excerpt(name)} is not an axis", remedy=f"the axes are {', '.join(names)}")
+    return Sweep(command, file.by_device, given, names, count, trials, recipe, file.dialect)
+
+
+def env_option(texts: tuple[str, ...]) -> Given:
+    return as_given({"env": texts or None}, options_of(Program))
+
+
+def _check(options: SweepOptions, dialect: Dialect) -> None:
+    grid, stopping = options.grid, options.stopping
+    is_capped_grid = grid.search_type == "grid" and dialect.origin == "wandb"
+    if (grid.search_type != "grid") != bool(grid.trials) and not is_capped_grid:
         raise InputError(
-            "a random search needs --trials N, and a grid takes none",
-            remedy="give both --search-type random and --trials",
+            "a random or bayes search needs --trials N, and a grid takes none",
+            remedy="give both --search-type and --trials",
         )
-
-    def points() -> Iterator[Parameters]:
-        if grid.trials:
-            return random_points(file.axes, grid.trials, grid.seed)
-        return grid_points(file.axes)
-
-    def trials() -> Iterator[Trial]:
-        for point in points():
-            parameters = {**point, **file.defaults}
-            yield Trial(trial_id(command, parameters, spelling), parameters)
-
-    count = grid.trials or grid_size(file.axes)
-    return Sweep(command, file.by_device, given, tuple(file.axes), count, trials)
+    if (grid.search_type == "bayes" or stopping.early_stop or stopping.target is not None) and not options.results.goal:
+        raise InputError(
+            "a bayes search, --early-stop and --target must know what is better",
+            remedy="add one such as --goal loss=min",
+        )

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.ascend.hccl import npus
 from bindlaunch.context.model import DEFAULT_PORT, Master, TrialPlace
-from bindlaunch.environment.placeholders import RANK_PLACEHOLDERS, fill_words, placeholders
+from bindlaunch.environment.placeholders import RANK_PLACEHOLDERS
 from bindlaunch.errors import InputError
-from bindlaunch.jobs.grid import Parameters
-from bindlaunch.jobs.sweep.arguments import NO_DEVICE, OTHER_DEVICES, arguments, device_case, expand_home, shell_line
+from bindlaunch.jobs.sweep.arguments import NO_DEVICE, OTHER_DEVICES, device_case, expand_home, shell_line
 from bindlaunch.jobs.sweep.description import Sweep, Trial
+from bindlaunch.jobs.sweep.words import TrialWords
 from bindlaunch.messages import say
 from bindlaunch.notes import Notes
 from bindlaunch.options.launch import Program
@@ -20,7 +21,7 @@ from bindlaunch.planning.launch import Launch, followed, with_commands
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan_side_by_side
 from bindlaunch.planning.target import is_script
-from bindlaunch.policies.plan import Plan, RankPlan
+from bindlaunch.policies.plan import Plan, RankPlan, Variables
 from bindlaunch.policies.slots import Packing, Slot
 from bindlaunch.topology.model import Device, Topology
 
@@ -47,9 +48,13 @@ class Placer:
         self._observed = launch.observed._replace(target=launch.observed.target._replace(arguments=()))
         width, ranks = len(launch.job.ranks), launch.plan.ranks
         self.slots: list[Slot] = [list(ranks[start : start + width]) for start in range(0, len(ranks), width)]
+        supervision = launch.observed.options.supervision
+        self.supervision = supervision._replace(
+            output=supervision.output._replace(label=supervision.output.label or width > 1)
+        )
 
     def plan(self, trial: Trial, slot: Slot, port: int = DEFAULT_PORT) -> Plan:
-        folder = os.path.abspath(os.path.join(self._options.running.dir, trial.id))
+        folder = self._words.folder(trial)
         job = self._job._replace(
             master=Master(port=port),
             devices=tuple(device for rank in slot for device in rank.devices),
@@ -58,10 +63,15 @@ class Placer:
         numbered = tuple(rank._replace(rank=rank.local_rank) for rank in slot)
         placed = followed(self.whole._replace(ranks=numbered), self._observed, job)
         plan, ranks = with_commands(placed, self._observed, job), []
+        files, told = self._words.files(trial, self._observed.env)
         for rank in plan.ranks:
             words = self._words.of(trial, self._arguments, rank, len(slot))
-            ranks.append(rank._replace(argv=(*rank.argv, *map(expand_home, words))))
-        return plan._replace(ranks=tuple(ranks))
+            env = Variables({**told, **rank.env, **self._words.env(trial, rank, len(slot))})
+            ranks.append(rank._replace(argv=(*rank.argv, *map(expand_home, words)), env=env))
+        return plan._replace(ranks=tuple(ranks), files=files)
+
+    def stop(self, supervisor: int) -> None:
+        os.kill(supervisor, signal.SIGTERM)
 
 
 def _note_surprises(sweep: Sweep, devices: Sequence[Device], env: Mapping[str, str], notes: Notes) -> None:
@@ -79,36 +89,26 @@ def _note_surprises(sweep: Sweep, devices: Sequence[Device], env: Mapping[str, s
         notes.warn("the trials inherit a RANK_TABLE_FILE that does not describe their slots", remedy="unset it")
 
 
-class TrialWords:
-    def __init__(self, sweep: Sweep) -> None:
-        self._by_device, self._options, self._expands = sweep.by_device, sweep.options, sweep.launch.program.expand
-
-    def of(self, trial: Trial, start: Sequence[str], rank: RankPlan | None = None, ranks: int = 1) -> list[str]:
-        """Return `start` and the trial's arguments, with the placeholders filled in."""
-        parameters: Parameters = trial.parameters
-        if rank and self._by_device:
-            model = rank.devices[0].model if rank.devices else None
-            parameters = {**parameters, **device_case(self._by_device, model, bool(rank.devices))}
-        words = arguments(parameters, self._options.grid.style, self._options.grid.booleans)
-        if not any("{" in word for word in (*start, *words)):
-            return [*start, *words]
-        folder = os.path.abspath(os.path.join(self._options.running.dir, trial.id))
-        values = {"trial_id": [trial.id], "trial_dir": [folder], **(placeholders(rank, ranks) if rank else {})}
-        return [*(fill_words(start, values) if self._expands else start), *fill_words(words, values)]
-
-
 def command_lines(sweep: Sweep, shell_start: str | None = None) -> Iterator[str]:
     """Yield each trial's command as typed. What depends on the machine is filled in for its first slot."""
     trial_words, slot = TrialWords(sweep), None
     if not (sweep.command or shell_start):
         raise no_command()
+    if sweep.is_bayes:
+        raise InputError("a bayes search chooses its trials as it goes", remedy="print --search-type random instead")
     start = () if shell_start else (*_python_for(sweep.command[0], sweep.launch.program), *sweep.command)
+
+    def line(trial: Trial, rank: RankPlan | None = None, ranks: int = 1) -> str:
+        env = [f"{name}={value}" for name, value in trial_words.env(trial, rank, ranks).items()]
+        parts = (shell_line(env and ["env", *env]), shell_start, shell_line(trial_words.of(trial, start, rank, ranks)))
+        return " ".join(filter(None, parts))
+
     for trial in sweep.trials():
-        words = [] if slot or sweep.by_device else trial_words.of(trial, start)
-        if not words or any("{" in word and any(name in word for name in RANK_PLACEHOLDERS) for word in words):
+        text = "" if slot or sweep.by_device else line(trial)
+        if not text or ("{" in text and any(name in text for name in RANK_PLACEHOLDERS)):
             slot = slot or _first_slot(sweep)
-            words = trial_words.of(trial, start, slot[0], len(slot))
-        yield " ".join(filter(None, (shell_start, shell_line(words))))
+            text = line(trial, slot[0], len(slot))
+        yield text
 
 
 def _python_for(first_word: str, program: Program) -> tuple[str, ...]:

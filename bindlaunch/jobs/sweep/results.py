@@ -1,4 +1,4 @@
-"""What the trials gave, as a table, CSV or JSON."""
+"""What the trials gave, as a table, CSV, JSON or a picture, and which did best."""
 
 from __future__ import annotations
 
@@ -6,89 +6,169 @@ import csv
 import io
 import json
 import math
-import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
-from bindlaunch.jobs.metrics import as_number, last_match
-from bindlaunch.jobs.sweep.description import Trial
-from bindlaunch.jobs.sweep.store import FORMAT, RUNNING, TrialFolder
+from bindlaunch.jobs.metrics import as_number
+from bindlaunch.jobs.sweep.arguments import shell_line
+from bindlaunch.jobs.sweep.description import RUN_ID, Trial
+from bindlaunch.jobs.sweep.measuring import finite, measure
+from bindlaunch.jobs.sweep.plot import plot
+from bindlaunch.jobs.sweep.store import FORMAT, SUCCEEDED, TrialFolder
 from bindlaunch.messages import say
-from bindlaunch.options.jobs import ResultsFormat, SweepOptions
-from bindlaunch.report.columns import table
-from bindlaunch.userfile import read_text
+from bindlaunch.options.jobs import Results, ResultsFormat, SweepOptions
+from bindlaunch.report.columns import printable, table
 
-MAX_METRICS_MIB = 16
 FACTS = ("id", "state", "status", "attempts", "seconds")
 Result = dict[str, Any]
+Columns = dict[str, list[Any]]
 
 
-def results(trials: Iterable[Trial], options: SweepOptions, style: ResultsFormat) -> str:
-    found = [_result(trial, options) for trial in trials]
-    names = dict.fromkeys(name for result in found for name in result["parameters"])
-    columns = {name: [result[name] for result in found] for name in FACTS}
-    for name in names:
-        values = [result["parameters"].get(name) for result in found]
-        if len(set(values)) > 1 or options.results.sort.removeprefix("-") == name:
-            columns[f"parameter.{name}" if name in columns else name] = values
-    metrics = [
-        *(name for name, _ in options.results.metric),
-        *(name for result in found for name in result["metrics"]),
-    ]
-    for name in dict.fromkeys(metrics):
-        columns[f"metric.{name}" if name in columns else name] = [result["metrics"].get(name) for result in found]
-    order = _order(columns, options.results.sort, len(found))
-    if style == "json":
-        return json.dumps({"format": FORMAT, "trials": [_finite(found[row]) for row in order]}) + "\n"
-    rows = [list(map(_cell, columns)), *([_cell(values[row]) for values in columns.values()] for row in order)]
-    if style == "table":
-        return table(rows)
-    text = io.StringIO()
-    csv.writer(text).writerows([map(_no_formula, row) for row in rows])
-    return text.getvalue()
+class Group(NamedTuple):
+    """The trials that have succeeded and differ only on the axes of --over."""
+
+    parameters: Mapping[str, Any]
+    members: list[Result]
+
+    def spread(self, metric: str) -> tuple[float | None, float | None]:
+        """Return the mean and the standard deviation. One member without a number leaves both unknown."""
+        values = [value for each in self.members if (value := finite(each["metrics"].get(metric))) is not None]
+        if len(values) < len(self.members):
+            return None, None
+        mean = sum(value / len(values) for value in values)
+        deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1 or math.nan)
+        return float(f"{mean:.10g}"), finite(float(f"{deviation:.4g}"))
 
 
-def _result(trial: Trial, options: SweepOptions) -> Result:
-    folder = TrialFolder(options.running.dir, trial.id)
-    status = folder.observed_status()
-    last = status["attempts"][-1] if status["attempts"] else {}
-    metrics = dict(_from_file(folder.file(options.results.metrics_file), status["state"] == RUNNING))
-    for name, pattern in options.results.metric:
-        if last and (text := last_match(pattern, folder.file(last["log"]))) is not None:
-            metrics[name] = text if as_number(text) is None else as_number(text)
+class Findings:
+    def __init__(self, trials: Iterable[Trial], options: SweepOptions) -> None:
+        self._folder, self._options = options.running.dir, options.results
+        self._found = [self._result(trial) for trial in trials]
+        named = (name for pairs in (self._options.goal, self._options.metric) for name, _ in pairs)
+        self._metrics = list(dict.fromkeys([*named, *(name for each in self._found for name in each["metrics"])]))
+        self._groups = _groups(self._found, self._options.over)
+        self._best = _best(self._groups, self._options)
+
+    def text(self, style: ResultsFormat) -> str:
+        found, groups, options = self._found, self._groups, self._options
+        goal = next((name if sign > 0 else f"-{name}" for name, sign in options.goal), "")
+        columns = self._group_columns() if options.over and style != "json" else self._trial_columns()
+        order = _order(columns, options.sort or goal, len(next(iter(columns.values()))))
+        if style == "json":
+            document: Result = {"format": FORMAT, "trials": [_finite(found[row]) for row in order]}
+            document["best"] = self._best and {"id": self._best["id"], "command": self._best_words()}
+            if options.over:
+                document["groups"] = [self._group_document(group) for group in groups]
+            return json.dumps(document) + "\n"
+        rows = [list(map(_cell, columns)), *([_cell(values[row]) for values in columns.values()] for row in order)]
+        if style == "table":
+            best = self._best and self._best_words() and f"best: {self._best['id']}: {printable(self.best_command())}\n"
+            return table(rows) + (best or "")
+        text = io.StringIO()
+        csv.writer(text).writerows([map(_no_formula, row) for row in rows])
+        return text.getvalue()
+
+    def best_command(self) -> str:
+        if not self._options.goal:
+            raise InputError("nothing says which trial is best", remedy="add one such as --goal loss=min")
+        if not (words := self._best_words()):
+            raise InputError(
+                f"no trial has succeeded with a number for {self._options.goal[0][0]}", remedy="see --results"
+            )
+        return shell_line(words)
+
+    def picture(self) -> str:
+        metric = next(iter(self._metrics), "") if self._options.goal else self._options.sort.removeprefix("-")
+        metric = metric if metric in self._metrics else next(iter(self._metrics), "")
+        shown = [
+            each
+            for each in self._found
+            if each["state"] == SUCCEEDED and finite(each["metrics"].get(metric)) is not None
+        ]
+        axes = {
+            name: list(map(_cell, values)) for name, values in _varying([each["parameters"] for each in shown]).items()
+        }
+        if not axes:
+            raise InputError(
+                "a plot needs two trials that have succeeded with a metric", remedy="see --goal and --metric"
+            )
+        best = next((place for place, each in enumerate(shown) if each is self._best), None)
+        return plot(metric, [each["metrics"][metric] for each in shown], axes, best)
+
+    def _result(self, trial: Trial) -> Result:
+        folder = TrialFolder(self._folder, trial.id)
+        status = folder.observed_status()
+        last = status["attempts"][-1] if status["attempts"] else {}
+        return {
+            "id": trial.id,
+            "state": status["state"],
+            "status": last.get("status"),
+            "attempts": len(status["attempts"]),
+            "seconds": round(last["ended"] - last["started"], 3) if last.get("ended") else None,
+            "parameters": trial.parameters,
+            "metrics": measure(folder, status, self._options),
+        }
+
+    def _best_words(self) -> list[str]:
+        return TrialFolder(self._folder, self._best["id"]).command() if self._best else []
+
+    def _trial_columns(self) -> Columns:
+        found = self._found
+        columns = {name: [result[name] for result in found] for name in FACTS}
+        _add(columns, "parameter", _varying([each["parameters"] for each in found], self._options.sort))
+        _add(columns, "metric", {name: [each["metrics"].get(name) for each in found] for name in self._metrics})
+        return columns
+
+    def _group_columns(self) -> Columns:
+        columns: Columns = {"trials": [len(group.members) for group in self._groups]}
+        _add(columns, "parameter", _varying([group.parameters for group in self._groups], self._options.sort))
+        for name in self._metrics:
+            spreads = [group.spread(name) for group in self._groups]
+            _add(columns, "metric", {name: [each[0] for each in spreads], f"{name}.std": [each[1] for each in spreads]})
+        return columns
+
+    def _group_document(self, group: Group) -> Result:
+        metrics = {name: dict(zip(("mean", "std"), group.spread(name))) for name in self._metrics}
+        return {"parameters": group.parameters, "trials": [each["id"] for each in group.members], "metrics": metrics}
+
+
+def _groups(found: Sequence[Result], over: Sequence[str]) -> list[Group]:
+    for name in over:
+        if found and not any(name in each["parameters"] for each in found):
+            raise InputError(f"--over: no trial has the parameter {excerpt(name)}", remedy="name an axis")
+    succeeded = [each for each in found if each["state"] == SUCCEEDED]
+    if not over:
+        return [Group(each["parameters"], [each]) for each in succeeded]
+    groups: dict[object, Group] = {}
+    for each in succeeded:
+        rest = {name: value for name, value in each["parameters"].items() if name not in (*over, RUN_ID)}
+        groups.setdefault(frozenset(rest.items()), Group(rest, [])).members.append(each)
+    return list(groups.values())
+
+
+def _best(groups: Sequence[Group], options: Results) -> Result | None:
+    """Return the best trial of the group that is best on average."""
+    for name, sign in options.goal[:1]:
+        costs = [(sign * mean, group) for group in groups if (mean := group.spread(name)[0]) is not None]
+        if costs:
+            return min(min(costs, key=lambda pair: pair[0])[1].members, key=lambda each: sign * each["metrics"][name])
+    return None
+
+
+def _varying(rows: Sequence[Mapping[str, Any]], sort: str = "") -> Columns:
+    columns = ((name, [row.get(name) for row in rows]) for name in dict.fromkeys(name for row in rows for name in row))
     return {
-        "id": trial.id,
-        "state": status["state"],
-        "status": last.get("status"),
-        "attempts": len(status["attempts"]),
-        "seconds": round(last["ended"] - last["started"], 3) if last.get("ended") else None,
-        "parameters": trial.parameters,
-        "metrics": metrics,
+        name: values
+        for name, values in columns
+        if name == sort.removeprefix("-") or (len(set(values)) > 1 and name != RUN_ID)
     }
 
 
-def _from_file(path: str, may_be_unfinished: bool) -> list[tuple[str, Any]]:
-    if not os.path.isfile(path):
-        return []
-    try:
-        content = json.loads(read_text(path, "metrics file", MAX_METRICS_MIB))
-        if isinstance(content, dict):
-            return list(_flat(content, ""))
-    except (InputError, ValueError, RecursionError):
-        if may_be_unfinished:
-            return []
-    say(f"{path} is not a JSON object of at most {MAX_METRICS_MIB} MiB, so its metrics are left out")
-    return []
-
-
-def _flat(content: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in content.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, json.dumps(value) if isinstance(value, list) else value
+def _add(columns: Columns, kind: str, more: Columns) -> None:
+    for name, values in more.items():
+        columns[f"{kind}.{name}" if name in columns else name] = values
 
 
 def _order(columns: Mapping[str, Sequence[Any]], sort: str | None, rows: int) -> list[int]:

@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from bindlaunch.context.model import DEFAULT_PORT
-from bindlaunch.errors import InputError, LaunchError, counted
+from bindlaunch.errors import BindlaunchError, InputError, LaunchError, counted
 from bindlaunch.jobs.progress import Progress
-from bindlaunch.jobs.sweep import store
+from bindlaunch.jobs.sweep import history, store
 from bindlaunch.jobs.sweep.description import Sweep, Trial
-from bindlaunch.jobs.sweep.placing import Placer, no_command, plan_sweep
+from bindlaunch.jobs.sweep.guide import Guide
+from bindlaunch.jobs.sweep.placing import Placer, plan_sweep
+from bindlaunch.jobs.sweep.spanning import StepPlacer
 from bindlaunch.jobs.sweep.store import Lock, TrialFolder
+from bindlaunch.launch.supervise.detach import detach
 from bindlaunch.launch.supervise.launcher import Launcher
 from bindlaunch.messages import say
 from bindlaunch.options.jobs import MAX_TRIALS
-from bindlaunch.options.supervision import Supervision
 from bindlaunch.planning.host import usable_topology
 from bindlaunch.planning.reserve import claim_port, reserve
 from bindlaunch.policies.slots import Slot
-from bindlaunch.userfile import os_errors
+from bindlaunch.userfile import new_folder, os_errors
 
 SOME_FAILED = 1
 LOCK_PATIENCE_S = 3.0  # after a SIGKILL, the last run's supervisors need a moment to end their trials
@@ -32,23 +37,9 @@ class _Running(NamedTuple):
     trial: Trial
     folder: TrialFolder
     lock: Lock
-    slot: Slot
+    status: store.Document
     port: int
-
-
-def due_trials(sweep: Sweep) -> list[Trial]:
-    if not sweep.command:
-        raise no_command()
-    if sweep.count > MAX_TRIALS:
-        raise InputError(
-            f"the grid has {sweep.count} points, and {MAX_TRIALS} can be run", remedy="use --search-type random"
-        )
-    running = sweep.options.running
-    return [
-        trial
-        for trial in sweep.trials()
-        if store.is_due(TrialFolder(running.dir, trial.id).status(), running.retries, running.retry_failed)
-    ]
+    slot: Slot
 
 
 def lock_sweep(folder: str, beside_others: bool) -> Lock:
@@ -59,91 +50,174 @@ def lock_sweep(folder: str, beside_others: bool) -> Lock:
     return lock
 
 
-def run_sweep(sweep: Sweep, beside_others: bool = False, earlier_failures: int = 0) -> int:
-    """Run what is due. Return 0 if every trial has then succeeded."""
-    folder, due = sweep.options.running.dir, due_trials(sweep)
-    launch = reserve(plan_sweep(sweep._replace(count=len(due)), usable_topology(sweep.launch.machine)))
-    placer = Placer(sweep, launch)
-    lock_sweep(folder, beside_others)
-    runner = _Runner(sweep, placer, launch.observed.options.supervision, earlier_failures)
-    if due:
-        for note in launch.plan.messages:
-            say(note)
-        say(f"running {counted(len(due), 'trial')}, {len(placer.slots)} at a time, in {folder}")
-        with Progress(len(due), "trials") as progress:
-            runner.run(iter(due), progress)
-    states = Counter(TrialFolder(folder, trial.id).observed_status()["state"] for trial in sweep.trials())
-    advice = "; --retry-failed runs the failed ones again" if states[store.FAILED] else ""
-    say(", ".join(f"{count} {state}" for state, count in states.items()) + advice)
-    if runner.launcher.stop_signal:
-        return 128 + runner.launcher.stop_signal
-    return 0 if states.keys() <= {store.SUCCEEDED, store.RUNNING} else SOME_FAILED
+def run_sweep(sweep: Sweep, report: Callable[[], str], in_background: bool = False) -> int:
+    """Run what is due, and print the report. Return 0 if every trial has then succeeded."""
+    runner, folder = Runner(sweep, beside_others=False), sweep.options.running.dir
+    history.prepare_folder(sweep, runner.due)
+    if in_background and runner.total:
+        return detach(partial(runner.run, report), runner.placer.whole, new_folder(os.path.join(folder, "detached")))
+    return runner.run(report)
 
 
-class _Runner:
-    def __init__(self, sweep: Sweep, placer: Placer, supervision: Supervision, failures: int) -> None:
-        self._sweep, self._options, self._placer = sweep, sweep.options.running, placer
-        output = supervision.output._replace(label=supervision.output.label or len(placer.slots[0]) > 1)
-        self._supervision = supervision._replace(output=output)
+class Runner:
+    def __init__(self, sweep: Sweep, beside_others: bool, earlier_failures: int = 0) -> None:
+        self._sweep, self._options, self._failures = sweep, sweep.options.running, earlier_failures
+        self.due = history.due_trials(sweep)
+        self.total = min(len(self.due) + history.yet_to_propose(sweep), sweep.count if beside_others else MAX_TRIALS)
+        self._beside_others = beside_others
+        topology = usable_topology(sweep.launch.machine)
+        if sweep.step:
+            self.placer: Placer = StepPlacer(sweep, topology)
+        else:
+            self.placer = Placer(sweep, reserve(plan_sweep(sweep._replace(count=self.total), topology)))
+        lock_sweep(self._options.dir, beside_others)
+        self._script = history.script_of(sweep)
+        self._env_names = [name for name, _ in sweep.launch.program.env]
         self._running: dict[int, _Running] = {}
-        self._free = placer.slots[::-1]
-        self._failures = failures
-        self.launcher = Launcher(supervision)
+        self._stopped: set[int] = set()
+        self._free = self.placer.slots[::-1]
+        self._states: dict[str, str] = {}  # of the trials of this run, whether or not the disk has taken them
+        self._taken: set[str] = set()
 
-    def run(self, due: Iterator[Trial], progress: Progress) -> None:
+    def run(self, report: Callable[[], str], on_start: Callable[[], None] = lambda: None) -> int:
+        if self.total:
+            for note in self.placer.whole.messages:
+                say(note)
+            say(f"running {counted(self.total, 'trial')}, {len(self._free)} at a time, in {self._options.dir}")
+        self._launcher = launcher = Launcher(self.placer.supervision)
+        self._progress = progress = Progress(self.total, "trials", launcher)
+        # Only now, so that the threads of a search's libraries have the launcher's signals blocked too.
+        self._guide = Guide(self._sweep, progress.say)
+        on_start()
+        with progress:
+            try:
+                self._keep_busy(chain(self.due, self._guide.proposals()))
+            finally:  # whatever went wrong here, the trials have their grace
+                if self._running:
+                    launcher.tell(signal.SIGTERM)
+                while self._running:
+                    for pid in launcher.wait():
+                        del self._running[pid]
+        # The other trials of a search are other elements' affair.
+        trials = () if self._beside_others and self._sweep.is_bayes else history.known_trials(self._sweep)
+        others = (TrialFolder(self._options.dir, trial.id) for trial in trials if trial.id not in self._states)
+        states = Counter([*self._states.values(), *(folder.observed_status()["state"] for folder in others)])
+        progress.say(history.summary(states, has_run=bool(self._states)))
+        progress.print(report())
+        launcher.wait(0)
+        if launcher.stop_signal:
+            return 128 + launcher.stop_signal
+        good = {store.SUCCEEDED, store.STOPPED, store.RUNNING, *([store.PENDING] if self._guide.is_content else [])}
+        return 0 if states.keys() <= good else SOME_FAILED
+
+    def _keep_busy(self, due: Iterator[Trial]) -> None:
         while True:
-            while self._free and self._may_start() and (trial := next(due, None)):
-                if not self._claim(trial):
-                    progress.advance(f"{trial.id} is left to another sweep", notable=True)
+            while self._free and self._may_start() and len(self._taken) < self.total and (trial := next(due, None)):
+                self._claim(trial)
             if not self._running:
                 return
-            for pid, exit_status in self.launcher.wait(progress.refresh_s).items():
-                self._ended(self._running.pop(pid), exit_status, progress)
-            progress.refresh()
+            for pid, exit_status in self._launcher.wait(self._guide.poll_s or self._progress.refresh_s).items():
+                self._ended(pid, exit_status)
+            for pid, running in self._running.items():
+                if pid not in self._stopped and self._guide.is_hopeless(running.trial):
+                    self._stopped.add(pid)
+                    self.placer.stop(pid)
+            self._progress.refresh()
 
     def _may_start(self) -> bool:
-        return not self.launcher.stop_signal and self._failures < (self._options.max_failures or MAX_TRIALS)
-
-    def _claim(self, trial: Trial) -> bool:
-        folder = TrialFolder(self._options.dir, trial.id)
-        lock = Lock(folder.file("lock"))
-        retries = self._options.retries
-        # The status may have changed since the list was made, so it is read again under the lock.
-        if not (
-            lock.take(patience_s=0.1) and store.is_due(status := folder.status(), retries, self._options.retry_failed)
-        ):
-            lock.release()
+        if self._launcher.stop_signal or self._guide.is_content:
             return False
-        if store.failures(status) > retries:
-            status["forgiven"] = len(status["attempts"])
-        ports = {running.port for running in self._running.values()}
-        port = next(port for port in iter(lambda: claim_port() or DEFAULT_PORT, None) if port not in ports)
-        self._start(_Running(trial, folder, lock, self._free.pop(), port), status)
+        return self._failures < (self._options.max_failures or MAX_TRIALS)
+
+    def _claim(self, trial: Trial) -> None:
+        folder, retries = TrialFolder(self._options.dir, trial.id), self._options.retries
+        with contextlib.ExitStack() as undo:
+            try:
+                undo.callback((lock := Lock(folder.file("lock"))).release)
+                # The status may have changed since the list was made, so it is read again under the lock.
+                if not (
+                    lock.take(patience_s=0.1)
+                    and store.is_due(status := folder.status(), retries, self._options.retry_failed)
+                ):
+                    return self._progress.advance(f"{trial.id} is left to another sweep", notable=True)
+            except InputError as error:
+                return self._not_started(trial, error)
+            self._taken.add(trial.id)
+            if store.failures(status) > retries or "again" in status:
+                status["forgiven"] = len(status["attempts"])
+            ports = {running.port for running in self._running.values()}
+            port = next(port for port in iter(lambda: claim_port() or DEFAULT_PORT, None) if port not in ports)
+            if self._start(_Running(trial, folder, lock, status, port, self._free[-1])):
+                self._free.pop()
+                undo.pop_all()
+        return None
+
+    def _start(self, running: _Running) -> bool:
+        def on_end(exit_status: int, interrupted: bool) -> None:
+            with contextlib.suppress(InputError):  # we try again, and say so, once the supervisor has gone
+                self._record(running, exit_status, store.outcome(exit_status, interrupted))
+
+        try:
+            plan = self.placer.plan(running.trial, running.slot, running.port)
+            running.folder.describe(running.trial, self._sweep.command)
+            path = running.folder.begin(running.status, plan, self._script.digest, self._env_names)
+            self._guide.started(running.trial, running.status)
+            with os_errors(f"cannot write {path}"), open(path, "ab", buffering=0) as log:
+                pid = self._launcher.start(plan, self.placer.supervision, output=log.fileno(), on_end=on_end)
+        except BindlaunchError as error:
+            self._not_started(running.trial, error)
+            return False
+        self._running[pid] = running
         return True
 
-    def _start(self, running: _Running, status: store.Document) -> None:
-        plan = self._placer.plan(running.trial, running.slot, running.port)
-        path = running.folder.begin(status, running.trial, self._sweep.command, plan)
-        with os_errors(f"cannot write {path}"), open(path, "ab", buffering=0) as log:
-            pid = self.launcher.start(
-                plan, self._supervision, output=log.fileno(), on_end=partial(running.folder.end, status)
-            )
-        self._running[pid] = running
+    def _not_started(self, trial: Trial, error: BindlaunchError) -> None:
+        self._taken.add(trial.id)
+        self._states[trial.id] = "not started"
+        self._progress.advance(f"{trial.id} was not started: {error}", notable=True)
 
-    def _ended(self, running: _Running, exit_status: int, progress: Progress) -> None:
-        status = running.folder.status()
-        if status["state"] == store.RUNNING:  # its supervisor was killed
-            running.folder.end(status, exit_status, bool(self.launcher.stop_signal))
-        attempt, failed = status["attempts"][-1], status["state"] == store.FAILED
-        if failed and self._may_start() and store.is_due(status, self._options.retries, False):
-            progress.say(f"{running.trial.id} failed with status {exit_status}; trying again")
-            self._start(running, status)
-            return
+    def _record(self, running: _Running, exit_status: int, state: str) -> None:
+        running.folder.describe(running.trial, self._sweep.command)
+        running.folder.end(running.status, exit_status, state)
+
+    def _settle(self, running: _Running, exit_status: int, was_stopped: bool) -> str:
+        """Return how an attempt ended. Its supervisor has recorded that, unless it was killed or the disk failed."""
+        with contextlib.suppress(InputError):
+            if len((recorded := running.folder.status())["attempts"]) == len(running.status["attempts"]):
+                running.status.update(recorded)
+        state = known = running.status["state"]
+        if state == store.RUNNING:
+            state = store.outcome(exit_status, exit_status > 128 or bool(self._launcher.stop_signal))
+        if was_stopped and state != store.SUCCEEDED:
+            state = store.STOPPED
+        try:
+            if state != known:
+                self._record(running, exit_status, state)
+        except InputError as error:
+            self._progress.say(f"that {running.trial.id} has {state} is not recorded: {error}")
+        return str(state)
+
+    def _ended(self, pid: int, exit_status: int) -> None:
+        running = self._running.pop(pid)
+        trial, status = running.trial, running.status
+        state = self._states[trial.id] = self._settle(running, exit_status, pid in self._stopped)
+        self._stopped.discard(pid)
+        failed = state == store.FAILED
+        if (
+            failed
+            and self._may_start()
+            and status["state"] == state
+            and store.is_due(status, self._options.retries, False)
+        ):
+            self._progress.say(f"{trial.id} failed with status {exit_status}; trying again")
+            if self._start(running):
+                return
+        self._guide.ended(trial, status)
         running.lock.release()
         self._free.append(running.slot)
-        point = " ".join(f"{name}={running.trial.parameters[name]}" for name in self._sweep.axes)
-        detail = f" with status {exit_status}; see {running.folder.file(attempt['log'])}" if failed else ""
-        progress.advance(f"{running.trial.id} {point}{point and ' '}{status['state']}{detail}", notable=failed)
+        point = " ".join(f"{name}={trial.parameters[name]}" for name in self._sweep.axes)
+        log = running.folder.file(status["attempts"][-1]["log"])
+        detail = f" with status {exit_status}; see {log}" if failed else ""
+        self._progress.advance(f"{trial.id} {point}{point and ' '}{state}{detail}", notable=failed)
         self._failures += failed
         if failed and self._failures == self._options.max_failures:
-            progress.say(f"{counted(self._failures, 'trial')} failed (--max-failures), so no more are started")
+            self._progress.say(f"{counted(self._failures, 'trial')} failed (--max-failures), so no more are started")

@@ -7,21 +7,22 @@ import fcntl
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from bindlaunch import userfile
 from bindlaunch.errors import InputError
-from bindlaunch.jobs.grid import Parameters
 from bindlaunch.jobs.sweep.description import Trial
 from bindlaunch.messages import say
 from bindlaunch.policies.document import plan_document
 from bindlaunch.policies.plan import Plan
 
 FORMAT = 1
+NEWEST_FORMAT = 2  # of a manifest, and of a stopped trial's status, which readers of format 1 would misread
 MAX_DOCUMENT_MIB = 256
 PENDING, RUNNING, INTERRUPTED, FAILED, SUCCEEDED = "pending", "running", "interrupted", "failed", "succeeded"
+STOPPED = "stopped"  # early, because others did better
 Document = dict[str, Any]
 
 
@@ -35,18 +36,20 @@ def load(path: str, *keys: str) -> Document:
         document = json.loads(userfile.read_bytes(path, "file", MAX_DOCUMENT_MIB))
     except (ValueError, RecursionError):
         document = None
-    if isinstance(document, dict) and document.get("format", FORMAT) != FORMAT:
+    if isinstance(document, dict) and document.get("format", FORMAT) not in (FORMAT, NEWEST_FORMAT):
         raise InputError(
-            f"{path} has format {document['format']}, and this bindlaunch reads {FORMAT}", remedy="upgrade it"
+            f"{path} has format {document['format']}, and this bindlaunch reads {NEWEST_FORMAT}", remedy="upgrade it"
         )
     if not isinstance(document, dict) or not document.keys() >= set(keys):
         raise InputError(f"{path} is damaged", remedy="remove it, and what it describes is done again")
     return document
 
 
-def restored(parameters: Mapping[str, Any]) -> Parameters:
+def restored(value: Any) -> Any:
     """JSON has lists where we have tuples."""
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in parameters.items()}
+    if isinstance(value, dict):
+        return {name: restored(each) for name, each in value.items()}
+    return tuple(map(restored, value)) if isinstance(value, list) else value
 
 
 class Lock:
@@ -106,24 +109,60 @@ class TrialFolder:
             lock.release()
         return status
 
-    def begin(self, status: Document, trial: Trial, command: tuple[str, ...], plan: Plan) -> str:
+    def describe(self, trial: Trial, command: tuple[str, ...]) -> None:
+        """Write trial.json, unless it is there. A trial may have removed its own folder."""
+        if not os.path.exists(path := self.file("trial.json")):
+            with userfile.os_errors(f"cannot create {self.path}"):
+                os.makedirs(self.path, exist_ok=True)
+            save(path, {"id": trial.id, "command": command, "parameters": trial.parameters})
+
+    def command(self) -> list[str]:
+        """Return what the first rank of the last attempt ran, with the variables that the user gave it."""
+        if not os.path.exists(path := self.file("plan.json")):
+            return []
+        rank = load(path, "ranks")["ranks"][0]
+        names = self.status()["attempts"][-1].get("env", ())
+        env = [f"{name}={rank['env'][name]}" for name in names if name in rank["env"]]
+        return [*(["env", *env] if env else []), *rank["argv"]]
+
+    def ask_again(self) -> None:
+        """Make a finished trial due. Its results stand until it starts."""
+        if (status := self.status())["state"] in (SUCCEEDED, STOPPED, FAILED):
+            save(self.file("status.json"), {**status, "again": True})
+
+    def begin(self, status: Document, plan: Plan, script_digest: str | None, env: Sequence[str]) -> str:
         """Note a new attempt in `status` and on disk, and return the path of its log."""
         number = len(status["attempts"]) + 1
-        if number == 1:
-            save(self.file("trial.json"), {"id": trial.id, "command": command, "parameters": trial.parameters})
-        elif os.path.exists(metrics := plan.ranks[0].env["BINDLAUNCH_METRICS"]):
-            os.replace(metrics, self.file(f"attempt-{number - 1}.metrics.json"))
         save(self.file("plan.json"), plan_document(plan))
+        for path, text in plan.files:
+            userfile.replace(path, text)
         log = f"attempt-{number}.log"
         attempt = {"host": os.uname().nodename, "started": time.time(), "ended": None, "status": None, "log": log}
-        status.update(state=RUNNING, attempts=[*status["attempts"], {**attempt, "interrupted": True}])
+        attempt.update(interrupted=True, script=script_digest, env=env)
+        status.update(format=FORMAT, state=RUNNING, attempts=[*status["attempts"], attempt])
+        status.pop("again", None)
         save(self.file("status.json"), status)
+        if number > 1 and os.path.exists(metrics := plan.ranks[0].env["BINDLAUNCH_METRICS"]):
+            with userfile.os_errors(f"cannot move {metrics}"):
+                os.replace(metrics, self.file(f"attempt-{number - 1}.metrics.json"))
         return self.file(log)
 
-    def end(self, status: Document, exit_status: int, interrupted: bool) -> None:
-        status["attempts"][-1].update(ended=time.time(), status=exit_status, interrupted=interrupted)
-        status["state"] = INTERRUPTED if interrupted else FAILED if exit_status else SUCCEEDED
-        save(self.file("status.json"), status)
+    def end(self, status: Document, exit_status: int, state: str) -> None:
+        status["attempts"][-1].update(
+            ended=time.time(), status=exit_status, interrupted=state in (INTERRUPTED, STOPPED)
+        )
+        status.update(format=NEWEST_FORMAT if state == STOPPED else FORMAT, state=state)
+        path = self.file("status.json")
+        try:
+            save(path, status)
+        except InputError:  # a full disk has no room for a second file, but the block of this one has
+            with userfile.os_errors(f"cannot write {path}"), open(path, "r+") as file:
+                file.write(json.dumps(status) + "\n")
+                file.truncate()
+
+
+def outcome(exit_status: int, interrupted: bool) -> str:
+    return INTERRUPTED if interrupted else FAILED if exit_status else SUCCEEDED
 
 
 def failures(status: Document) -> int:
@@ -135,7 +174,8 @@ def failures(status: Document) -> int:
 
 
 def is_due(status: Document, retries: int, retry_failed: bool) -> bool:
-    return status["state"] != SUCCEEDED and (retry_failed or failures(status) <= retries)
+    is_open = status["state"] not in (SUCCEEDED, STOPPED) and (retry_failed or failures(status) <= retries)
+    return is_open or "again" in status
 
 
 def stored_trials(sweep_folder: str) -> Iterator[Trial]:

@@ -1,0 +1,18 @@
+"""The node on which a round of --continue has broken."""
+
+from __future__ import annotations
+
+import glob
+import os
+
+from bindlaunch.inspect.why.stored import RECORD, read_run
+from bindlaunch.launch.verdict import judge
+
+
+def blamed_node(log_dir: str, since: float) -> str | None:
+    """Weigh the records of all nodes together, since each sees its own ranks fail first."""
+    paths = glob.glob(os.path.join(glob.escape(log_dir), "*", RECORD))
+    accounts = [read_run(path, span_s=0) for path in paths if os.path.getmtime(path) >= since]
+    causes = (account.attempts[-1].cause for account in accounts if account.attempts)
+    cause = judge(ending for account in accounts for ending in account.endings) or next(filter(None, causes), None)
+    return cause.host if cause and cause.kind != "victim" else None

@@ -1,0 +1,215 @@
+"""W&B's sweep files and Hydra's overrides."""
+
+import json
+import math
+import shlex
+import statistics
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from bindlaunch.errors import InputError
+from bindlaunch.jobs.foreign import hydra, wandb
+from bindlaunch.jobs.sweep.description import describe
+from bindlaunch.jobs.sweep.placing import command_lines
+from bindlaunch.jobs.yamlfile import YamlFile
+from tests.support import needs
+from tests.support.cluster import PRIVATE_NETWORK
+from tests.support.running import BINDLAUNCH, call, output, read, run, write
+
+
+def from_wandb(text):
+    return describe(wandb.read_sweep(YamlFile("program: t.py\n" + text, "w.yaml"), {"DATA": "/d"}), {}, ())
+
+
+def commands(text):
+    return [shlex.split(line) for line in command_lines(from_wandb(text))]
+
+
+@pytest.mark.parametrize(
+    ("macro", "words"),
+    [
+        ("args", ["--lr=0.001", "--on=True", "--off=False", "--n=None", "--s=1", "--opt={'b': [1, 'x']}"]),
+        ("args_no_boolean_flags", ["--lr=0.001", "--on", "--n=None"]),
+        ("args_no_hyphens", ["lr=0.001"]),
+        ("args_no_equals", ["--lr", "0.001"]),
+        ("args_append_hydra", ["+lr=0.001"]),
+        ("args_override_hydra", ["++lr=0.001"]),
+        ("args_json", ['{"lr": 0.001, "on": true, "off": false, "n": null, "s": "1", "opt": {"b": [1, "x"]}}']),
+    ],
+)
+def test_the_macros_spell_values_as_the_agent_does(macro, words):
+    (command,) = commands(
+        "method: grid\ncommand:\n- ${env}\n- ${interpreter}\n- ${program}\n- ${envvar:DATA}/x\n"
+        + f"- ${{{macro}}}\n- last\n"
+        + "parameters: {lr: {value: 1e-3}, on: {value: yes}, off: {value: false}, n: {value: null}, s: {value: '1'},\n"
+        + "  opt: {parameters: {b: {values: [[1, x]]}}}}"
+    )
+    assert command[: 4 + len(words)] == ["env", "python", "t.py", "/d/x", *words] and command[-1] == "last"
+
+
+@pytest.mark.parametrize(
+    ("form", "low", "median", "high"),
+    [
+        ("min: 1, max: 3", 1, 2, 3),
+        ("min: 1, max: 3.0", 1, 2, 3),
+        ("distribution: log_uniform, min: 0, max: 2", 1, math.e, math.e**2),
+        ("distribution: log_uniform_values, min: 1e-4, max: 1e-2", 1e-4, 1e-3, 1e-2),
+        ("distribution: inv_log_uniform, min: 0, max: 2", math.e**-2, 1 / math.e, 1),
+        ("distribution: inv_log_uniform_values, min: 1, max: 4", 1, 2, 4),
+        ("distribution: q_log_uniform_values, min: 16, max: 256, q: 8", 16, 64, 256),
+        ("distribution: q_uniform, min: 0, max: 1, q: 0.25", 0, 0.5, 1),
+        ("distribution: normal, mu: 10, sigma: 1", 5, 10, 15),
+        ("distribution: log_normal, mu: 1, sigma: 0.5", 0, math.e, 40),
+        ("distribution: beta, a: 1, b: 3", 0, 1 - 0.5 ** (1 / 3), 1),
+        ("values: [1, 2, 9], probabilities: [0, 0.1, 0.9]", 2, 9, 9),
+    ],
+)
+def test_distributions(form, low, median, high):
+    sweep = from_wandb(f"method: random\nrun_cap: 2000\nparameters:\n  x: {{{form}}}\n  any: {{min: 0.0, max: 1.0}}")
+    texts = [trial.parameters["x"] for trial in sweep.trials()]
+    values = list(map(float, texts))
+    assert len(values) == 2000 and low <= min(values) and max(values) <= high
+    assert statistics.median(values) == pytest.approx(median, rel=0.15)
+    assert all(map(str.isdigit, texts)) == (form.endswith((", max: 3", "q: 8", "0.9]")))
+
+
+def test_a_grid_takes_whole_ranges_and_stops_at_its_cap():
+    text = "method: grid\nrun_cap: 4\nparameters:\n"
+    text += "  a: {min: 1, max: 2}\n  b: {distribution: q_uniform, min: 0, max: 1, q: .5}"
+    assert [" ".join(words[2:]) for words in commands(text)] == [
+        "--a=1 --b=0.0",
+        "--a=1 --b=0.5",
+        "--a=1 --b=1.0",
+        "--a=2 --b=0.0",
+    ]
+
+
+def test_the_metric_and_hyperband_become_options():
+    text = "method: bayes\nmetric: {name: acc, goal: maximize, target: 0.9}\nparameters: {a: {min: 1, max: 2}}\n"
+    options = from_wandb(text + "early_terminate: {type: hyperband, max_iter: 27, s: 2}").options
+    assert (options.results.goal, set(options.stopping.early_stop), options.stopping.target) == (
+        (("acc", -1),),
+        {3, 9},
+        0.9,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("method: custom\nparameters: {}", "line 2: the method 'custom' is not supported"),
+        ("method: grid\nparameters:\n  a: {min: 0.0, max: 1}", "line 4: a grid cannot"),
+        ("method: random\nparameters:\n  a: {distribution: cauchy}", "line 4: .*'cauchy' is not supported"),
+        ("method: random\nparameters:\n  a: {distribution: log_uniform_values, min: 0, max: 1}", "line 4: .*signs"),
+        ("method: grid\nparameters: {}\ncommand:\n- ${argz}", "line 5: the macro .* did you mean args"),
+        ("method: grid\nparameters: {}\nearly_terminate: {type: envelope}", "line 4: only `type: hyperband`"),
+    ],
+)
+def test_what_a_wandb_file_cannot_have_is_named_with_its_line(text, said):
+    with pytest.raises(InputError, match=f"^w.yaml, {said}"):
+        commands(text)
+
+
+def test_a_wandb_sweep_runs_offline_with_its_values_in_a_file_and_ends_at_its_target():
+    script = """
+        import os, yaml
+        config = yaml.safe_load(open(os.environ["WANDB_SWEEP_PARAM_PATH"]))
+        print("val/loss", config["lr"]["value"] * 2, "wandb:   loss", config["lr"]["value"], os.environ["WANDB_MODE"])
+    """
+    write("t.py", script)
+    text = "program: t.py\nmethod: grid\nproject: p\nscheduler: {}\nmetric: {name: loss, target: 1e-4}\n"
+    done = run(
+        "sweep", write("w.yaml", text + "parameters: {lr: {values: [1, 1e-5, 0]}}"), "--parallel", 1, "--format", "json"
+    )
+    trials = json.loads(output(done))["trials"]
+    assert [trial["metrics"].get("loss") for trial in trials] == [1e-5, 1, None]
+    assert "line 4: 'scheduler' in the file is not supported" in done.stderr and "project" not in done.stderr
+    assert read(f"w.sweep/{trials[0]['id']}/attempt-1.log").endswith(" offline\n")
+
+
+@pytest.mark.long
+@needs.module("wandb")
+@needs.module("optuna")
+@needs.namespaces
+def test_a_script_that_speaks_only_to_the_real_wandb_is_measured_and_stopped():
+    script = """
+        import time, wandb
+        run = wandb.init()
+        for step in range(1, 1001):
+            wandb.log({"val/loss": run.config["opt"]["lr"] / step, "padding": "x" * 100})
+        time.sleep(1000 if run.config["opt"]["lr"] == 3 else 0)
+    """
+    write("t.py", script)
+    text = "program: t.py\nmethod: grid\nmetric: {name: val/loss}\nearly_terminate: {type: hyperband, min_iter: 2}\n"
+    write("w.yaml", text + "parameters: {opt: {parameters: {lr: {values: [1e-5, 3]}}}}")
+    done = call(*PRIVATE_NETWORK, *BINDLAUNCH, "sweep", "w.yaml", "--parallel", 1, "--format", "json")
+    good, bad = json.loads(output(done))["trials"]
+    assert (good["state"], good["metrics"], bad["state"]) == ("succeeded", {"val/loss": 1e-5 / 1000}, "stopped")
+    mean = json.loads(output(run("sweep", "w.sweep", "--reduce", "mean", "--format", "json")))["trials"][0]["metrics"]
+    assert mean["val/loss"] == pytest.approx(statistics.mean(1e-5 / step for step in range(1, 1001)), abs=1e-15)
+
+
+APP = """
+    import os, hydra
+    from omegaconf import OmegaConf
+
+    @hydra.main(config_path=".", config_name="config", version_base=None)
+    def main(config):
+        with open("ran", "a") as file:
+            file.write(repr(OmegaConf.to_container(config, resolve=True)) + "\\n")
+
+    main()
+"""
+
+
+@needs.module("hydra")
+@pytest.mark.parametrize(
+    ("section", "overrides"),
+    [
+        ("", ["a=range(0.1,0.3,0.1)", "b='x,y',[1,2]", "+c=choice(7)", "+e=null", "~gone", "++d=${a}\\,z"]),
+        ("hydra: {mode: MULTIRUN, sweeper: {params: {a: 'range(2)', b: '7,8,9'}}}", ["b=5"]),
+    ],
+)
+def test_a_multirun_gives_the_configurations_that_hydra_itself_gives(section, overrides):
+    write("app.py", APP)
+    write("config.yaml", "a: 0\nb: 0\ngone: 1\n" + section)
+    output(call(sys.executable, "app.py", "-m", *overrides))
+    expected = read("ran")
+    Path("ran").unlink()
+    output(run("sweep", "--parallel", 1, *(["config.yaml"] if section else []), "--", "app.py", "-m", *overrides))
+    assert read("ran") == expected and len(list(Path().glob("*.sweep/*/hydra/.hydra"))) == expected.count("\n") > 1
+
+
+@needs.module("hydra")
+def test_the_hydra_style_passes_null_and_awkward_folders():
+    write("app.py", APP)
+    write("config.yaml", "a: 0\nb: 0")
+    write("g.yaml", "command: app.py\nhyperparameters: {a: [null]}\ndefault_parameters: {b: '{trial_dir}'}")
+    output(run("sweep", "g.yaml", "--style", "hydra", "--dir", "it's, (here)"))
+    (saved,) = Path("it's, (here)").absolute().glob("*/hydra/.hydra/config.yaml")
+    assert yaml.safe_load(read(saved)) == {"a": None, "b": str(saved.parents[2])}
+
+
+@pytest.mark.parametrize(
+    ("override", "said"),
+    [
+        ("a=glob(*)", "glob"),
+        ("a=sort(1,2)", "sort"),
+        ("hydra/launcher=joblib", "hydra/launcher"),
+        ("a='1", "not closed"),
+        ("a=range(1,1e9)", "1000000"),
+    ],
+)
+def test_what_hydras_overrides_cannot_have_is_named(override, said):
+    with pytest.raises(InputError, match=said):
+        hydra.read_overrides(["app.py", override])
+
+
+def test_an_interval_is_a_range_for_a_search():
+    line = ("--search-type", "random", "--trials", 20, "--print", "--multirun", "--", "python", "-m", "app")
+    lines = output(run("sweep", *line, "lr=tag(log,interval(1e-4,1))", "n=int(interval(1,2))")).splitlines()
+    assert all(each.startswith("python -m app lr=") for each in lines) and len(set(lines)) == 20
+    assert {each.split()[4] for each in lines} == {"n=1", "n=2"}

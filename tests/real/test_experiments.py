@@ -1,0 +1,232 @@
+"""Whole experiments on the real Slurm of two nodes."""
+
+import json
+import os
+import re
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import needs
+from tests.support.cluster import SLURM, slurm_cluster
+from tests.support.machines import Machine
+from tests.support.running import EXAMPLES, PATIENCE_S, call, output, read, run, wait_for, wait_for_files, write
+
+pytestmark = [*SLURM, pytest.mark.xdist_group("experiments")]
+LONG = pytest.mark.long
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with slurm_cluster() as variables:
+        yield variables
+
+
+@pytest.fixture(autouse=True)
+def _reaching_it(cluster, monkeypatch):
+    for name, value in cluster.items():
+        monkeypatch.setenv(name, value)
+    yield
+    call("scancel", f"--user={os.getuid()}")
+    wait_for(lambda: not call("squeue", "--noheader").stdout)
+
+
+def submitted(*arguments, **options):
+    return output(run("submit", *arguments, **options)).strip()
+
+
+def logs():
+    return "".join(read(path) for pattern in ("slurm-*.out", "attempt-*.log") for path in Path().rglob(pattern))
+
+
+def ended(job):
+    """Return the job's exit code. Whenever it is requeued, spare it the two minutes that Slurm would make it wait."""
+    deadline = time.monotonic() + 6 * PATIENCE_S
+    while states := output(call("squeue", "--noheader", "--format=%T %r", f"--jobs={job}")):
+        assert time.monotonic() < deadline, logs()
+        time.sleep(0.3)
+        if "PENDING BeginTime" in states:
+            time.sleep(2)  # Slurm revokes a job that comes back within the second in which it was ended
+            call("scontrol", "update", f"job={job}", "StartTime=now")
+    return int(re.search(r"ExitCode=(\d+)", output(call("scontrol", "-o", "show", "job", job)))[1])
+
+
+def warn(job):
+    """As Slurm does before the time limit."""
+    output(call("scancel", "--batch", "--signal=USR1", job))
+
+
+def trials(folder="g.sweep"):
+    return json.loads(output(run("sweep", folder, "--format", "json")))["trials"]
+
+
+def test_the_example_workflow_here_and_in_the_queue():
+    write("bin/marian", '#!/bin/sh\necho "$SLURM_GPUS_ON_NODE: $*" >> ran', 0o755)
+    machine, env = Machine(), {"PATH": f"{os.getcwd()}/bin:{os.environ['PATH']}"}
+    for bus in range(1, 5):
+        machine.nvidia(bus, 0, model="Tesla V100-SXM2-32GB")
+    file = EXAMPLES / "sweeps/translate.yaml"
+    assert "run on CPUs" in run("sweep", file, "--set", "SRC=sv", "--vendor", "none", env=env).stderr
+    line = (file, "--set=SRC=fi", "--set=GPUS=4", "--set=HOURS=48", "--topology", machine.write())
+    job = submitted(*line, "--cpu=off", "--mem=off", env=env)
+    assert ended(job) == 0, logs()
+    shown, (here, queued) = output(call("scontrol", "show", "job", job)), read("ran").splitlines()
+    assert all(part in shown for part in ("JobName=fi-en", "TimeLimit=2-00:00:00", "gpu:4")), shown
+    assert "--model work/sv-en/" in here and " --cpu-threads " in here
+    assert queued.startswith("4: ") and "work/fi-en/" in queued and queued.endswith("-w 24000 --devices 0 1 2 3")
+    assert submitted(*line, env=env) == ""
+    assert ended(submitted(*line, "--cpu=off", "--mem=off", "--rerun", env=env)) == 0
+    assert [trial["attempts"] for trial in trials("work/fi-en/runs")] == [2]
+
+
+def test_the_generators_line_under_submit_runs_what_it_prints():
+    write("t.sh", 'echo "sh t.sh $*" >> ran')
+    line = ("--param_file", write("g.yaml", "hyperparameters: {a: [1, 2]}"), "--init_cmd", "sh t.sh", "--job_name", "j")
+    assert ended(submitted("--trials-per-job", 2, *line)) == 0, logs()
+    assert read("ran") == output(run("sweep", *line))
+
+
+def test_wait_returns_the_failing_ranks_status_though_srun_has_stopped_others():
+    script = "touch up.$RANK; [ $RANK = 1 ] || exec sleep 1000; until [ -e up.0 ]; do sleep 0.1; done; exit 7"
+    assert run("submit", "--wait", "--nodes", 2, "--mpi", "pmi2", "sh", "-c", script).returncode == 7, logs()
+
+
+SAVING = """
+    trap 'sleep 1; echo saved >> state.$RANK; exit 0' USR1
+    round=${SLURM_RESTART_COUNT:-0}
+    echo round $round; touch up.$round.$RANK
+    [ $round != "$LAST" ] || exit $STATUS
+    sleep 1000 & wait
+"""
+
+
+@pytest.mark.parametrize(
+    ("last", "status", "expected"),
+    [("1", 0, 0), pytest.param("1", 7, 7, marks=LONG), pytest.param("never", 0, 124, marks=LONG)],
+)
+def test_continue_stops_on_success_on_a_real_failure_and_after_its_rounds(last, status, expected):
+    options = ("--nodes", 2, "--time", "1h", "--continue", 2 if last == "never" else 5)
+    job = submitted(*options, "sh", write("t.sh", SAVING), env={"LAST": last, "STATUS": str(status)})
+    wait_for_files("up.0.*", 2)
+    warn(job)
+    if last == "never":
+        wait_for(lambda: "PENDING" in call("squeue", f"--jobs={job}", "--format=%T").stdout)
+        time.sleep(2)
+        output(call("scontrol", "update", f"job={job}", "StartTime=now"))
+        wait_for_files("up.1.*", 2)
+        warn(job)
+    assert ended(job) == expected, logs()
+    assert {"round 0", "round 1"} == set(re.findall(r"(?m)^round \d", logs()))
+    assert read("state.0") == read("state.1") == "saved\n" * (2 if last == "never" else 1)
+
+
+def test_the_next_round_leaves_out_the_node_that_was_blamed():
+    script = 'uname -n >> ran; [ "$SLURM_RESTART_COUNT" ] || kill -SEGV $$'
+    assert ended(submitted("--time", "1h", "--continue", 2, "--avoid-blamed", "sh", "-c", script)) == 0, logs()
+    assert sorted(read("ran").split()) == ["n1", "n2"]
+
+
+def test_of_several_nodes_the_culprits_is_left_out_and_not_a_victims():
+    script = """
+        touch up.$RANK; until [ -e up.0 ] && [ -e up.1 ]; do sleep 0.1; done
+        [ $RANK = 1 ] || { echo 'RuntimeError: Connection closed by peer' >&2; exit 1; }
+        printf 'Traceback (most recent call last):\\n  File "t.py"\\nOSError: ECC error\\n' >&2; exit 1
+    """
+    job = submitted("--nodes", 2, "--time", "1h", "--continue", 2, "--avoid-blamed", "sh", write("t.sh", script))
+    left_out = wait_for(lambda: re.search(r"ExcNodeList=(n\S*)", call("scontrol", "show", "job", job).stdout))
+    assert left_out[1] == "n2", logs()
+
+
+def test_trials_span_nodes_and_their_array_continues():
+    script = """
+        echo $2 $RANK/$WORLD_SIZE $(uname -n) $MASTER_ADDR $OUT >> ran
+        [ $2$SLURM_RESTART_COUNT != 2 ] || { trap 'touch saved.$RANK; exit 0' USR1; touch up.$RANK; sleep 1000 & wait; }
+        echo loss $2
+    """
+    write("t.sh", script)
+    write("g.yaml", "command: sh t.sh\nhyperparameters: {x: [1, 2]}\nenv: {OUT: 'o{x}{rank}'}\nsweep: {goal: loss=max}")
+    job = submitted("--nodes", 2, "--trials-per-job", 2, "--continue", 3, "--time", "1h", "g.yaml")
+    wait_for_files("up.*", 2)
+    warn(job)
+    assert ended(job) == 0, logs()
+    assert len(list(Path().glob("saved.*"))) == 2
+    assert set(read("ran").splitlines()) == {f"{x} {n}/2 n{n + 1} n1 o{x}{n}" for x in (1, 2) for n in (0, 1)}
+    assert [(each["state"], each["attempts"], each["metrics"]["loss"]) for each in trials()] == [
+        ("succeeded", 2, 2),
+        ("succeeded", 1, 1),
+    ]
+
+
+@needs.module("optuna")
+def test_a_search_works_across_an_array():
+    write("t.sh", "echo $2 $SLURM_ARRAY_TASK_ID >> ran; echo loss $2")
+    write("g.yaml", "command: sh t.sh\nhyperparameters: {x: {min: 0.0, max: 1.0}}\nsweep: {goal: loss=min}")
+    line = ("--search-type", "bayes", "--trials", 14, "--trials-per-job", 5, "g.yaml")
+    job = submitted("--sbatch=--hold", *line)
+    assert submitted(*line) == ""
+    output(call("scontrol", "release", job))
+    assert ended(job) == 0, logs()
+    values, elements = zip(*map(str.split, read("ran").splitlines()))
+    assert (len(values), len(set(values)), set(elements)) == (14, 14, set("012"))
+    assert [each["state"] for each in trials()] == ["succeeded"] * 14 and submitted(*line) == ""
+
+
+@pytest.mark.long
+@needs.module("optuna")
+def test_a_trial_that_spans_nodes_is_stopped_early_with_its_grace():
+    script = """
+        trap 'sleep 1; touch saved.$RANK; exit 0' TERM
+        touch up.$2.$RANK; until [ -e up.$2.0 ] && [ -e up.$2.1 ]; do sleep 0.1; done
+        [ $RANK = 1 ] || echo loss $2
+        [ $2 != 5 ] || while :; do sleep 0.1; done
+    """
+    write("t.sh", script)
+    write("g.yaml", "command: sh t.sh\nhyperparameters: {x: [2, 5, 1]}\nsweep: {goal: loss=min, early-stop: 1}")
+    assert ended(submitted("--nodes", 2, "--trials-per-job", 3, "g.yaml")) == 0, logs()
+    assert [each["state"] for each in trials()] == ["succeeded", "succeeded", "stopped"]
+    assert len(list(Path().glob("saved.*"))) == 2
+
+
+TRAINING = """
+    import os, signal, sys, time
+    warnings = []
+    signal.signal(signal.SIGUSR1, lambda *_: warnings.append(True))
+    import torch, torch.distributed as dist
+
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    network = torch.nn.Linear(8, 1)
+    model = torch.nn.parallel.DistributedDataParallel(network)
+    optimizer, first = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9), 0
+    if os.path.exists("state.pt"):
+        weights, moments, first = torch.load("state.pt")
+        network.load_state_dict(weights), optimizer.load_state_dict(moments)
+        print("resumed at", first)
+    for step in range(first, 1000):
+        torch.manual_seed(2 * step + dist.get_rank())
+        inputs = torch.randn(16, 8)
+        optimizer.zero_grad()
+        (model(inputs) - inputs.sin().sum(1, keepdim=True)).square().mean().backward()
+        optimizer.step()
+        time.sleep(0 if first else float(sys.argv[1]))
+        dist.all_reduce(warned := torch.tensor(len(warnings)))
+        if warned:
+            if dist.get_rank() == 0:
+                torch.save((network.state_dict(), optimizer.state_dict(), step + 1), "state.pt")
+            break
+    else:
+        sys.stdout.write(f"weights {network.weight.tolist()}\\n")
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.long
+@needs.module("torch")
+def test_a_training_that_is_carried_over_a_time_limit_ends_with_the_weights_of_an_undisturbed_run():
+    write("train.py", TRAINING)
+    assert ended(submitted("--nodes", 2, "train.py", 0)) == 0, logs()
+    assert ended(submitted("--nodes", 2, "--time", "3m", "--signal", "USR1@1m", "--continue", 3, "train.py", 1)) == 0
+    weights = re.findall(r"weights (.*)", logs())
+    assert (len(weights), len(set(weights)), logs().count("resumed at")) == (4, 1, 2), logs()
