@@ -22,6 +22,7 @@ from benchmarks.following import following
 from benchmarks.hardware import doctoring, locating
 from benchmarks.joining import joining, many_nodes
 from benchmarks.measuring import BINDLAUNCH, Command, launchers, medians, seconds_to_call, show, start, wait_for_files
+from benchmarks.sweeps import results, searching, stopping_early
 from benchmarks.why import asking, naming
 from tests.support.machines import dgx_a100
 from tests.support.tables import table
@@ -174,6 +175,9 @@ BENCHMARKS = {
         following,
         locating,
         doctoring,
+        results,
+        searching,
+        stopping_early,
     )
 }
 ON_REQUEST = {"naming": naming, **warm.BENCHMARKS}
