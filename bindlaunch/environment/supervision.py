@@ -22,6 +22,6 @@ def attempt_variables(
     if supervision.relays or rank.folder:  # Python would hold its output back, seeing a pipe, and seem to hang
         env["PYTHONUNBUFFERED"] = "1"
     if attempt is not None:
-        env.update({RESTART_COUNT: str(attempt), "TORCHELASTIC_MAX_RESTARTS": str(supervision.max_restarts)})
+        env.update({RESTART_COUNT: str(attempt), "TORCHELASTIC_MAX_RESTARTS": str(supervision.restarts)})
         env.update({"TORCHELASTIC_ERROR_FILE": error_file} if error_file else {})
     return env

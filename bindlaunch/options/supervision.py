@@ -63,8 +63,8 @@ class Supervision(NamedTuple):
         Option("WHAT", "the other ranks: stop, stacks (then stop), wait", in_trials=True),
     ] = None
     max_restarts: Annotated[
-        int, Option("N", "start all ranks again after a failure or hang", v.integer(0, 1_000_000))
-    ] = 0
+        Optional[int], Option("N", "start all ranks again after a failure or hang", v.integer(0, 1_000_000))
+    ] = None
     timeout: Annotated[
         Optional[float], Option("TIME", "stop the job after this long", v.time_limit, in_trials=True)
     ] = None
@@ -87,6 +87,10 @@ class Supervision(NamedTuple):
     output: Output = Output()
     # torchrun
     signals_to_handle: Annotated[tuple[int, ...], Option("LIST", parse=v.signals, in_trials=True)] = ()
+
+    @property
+    def restarts(self) -> int:
+        return self.max_restarts or 0
 
     @property
     def grace_s(self) -> float:

@@ -22,9 +22,11 @@ def read_hostfile(path: str, options: LaunchOptions) -> tuple[LaunchOptions, lis
         raise InputError(f"--nnodes is {count}, but {path} names {len(slots)}", remedy="leave --nnodes out")
     hosts = list(slots)[:count]
     place = _place_of_this_host(hosts, path) if options.nodes.node_rank is None else options.nodes.node_rank
-    if len({slots[host] for host in hosts}) > 1 and not options.placement.nproc_per_node:
-        raise InputError(f"the hosts of {path} have different numbers of slots", remedy="give --nproc-per-node")
-    nodes = Nodes(NodeRange(count, count), place, hosts[0] if count > 1 else None)
+    are_unequal = len({slots[host] for host in hosts}) > 1 and not options.placement.nproc_per_node
+    if are_unequal and options.nodes.join == "off":
+        raise InputError(f"the hosts of {path} have different numbers of slots", remedy="leave --join off out")
+    stated = options.nodes.nnodes or NodeRange(count, count)
+    nodes = Nodes(stated, place, hosts[0] if count > 1 else None, join="on" if are_unequal else "auto")
     return LaunchOptions(Placement(slots[hosts[min(place, count - 1)]]), nodes=nodes), hosts
 
 

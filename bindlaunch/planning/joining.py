@@ -44,7 +44,7 @@ def reserve_joined(launch: Launch) -> tuple[Launch, Meeting | None]:
     launchers = task.size if task and (task.size or 0) >= max(fewest, 2) else None
     has_spares = (launchers or 0) > job.nnodes
     offer = Ready(
-        Terms(fewest, job.nnodes, observed.options.supervision.max_restarts, nodes.is_numbered and not has_spares),
+        Terms(fewest, job.nnodes, observed.options.supervision.restarts, nodes.is_numbered and not has_spares),
         host=os.uname().nodename,
         number=job.node_rank if nodes.is_numbered or launchers or job.table else nodes.node_rank,
         ranks=len(job.ranks),

@@ -18,12 +18,14 @@ from bindlaunch.planning.master import no_master
 from bindlaunch.policies.plan import Plan
 
 AGREEMENT_TIMEOUT_S = 300
+PORT_TRIES = 100
 
 
 def reserve(launch: Launch) -> Launch:
     observed, notes = launch.observed, Notes(*launch.plan.messages)
     observed.target.require()
-    master = _claimed(_agreed(launch.job.master), notes)
+    ports = len(launch.job.ranks) if observed.options.program.framework == "tensorflow" else 1
+    master = _claimed(_agreed(launch.job.master), ports, notes)
     if observed.options.ascend.msrun:
         master = master._replace(ip=resolved(master.address or ""))
     job = launch.job._replace(master=master)
@@ -61,9 +63,15 @@ def claim_port(port: int = 0) -> int | None:
         return int(probe.getsockname()[1])
 
 
-def _claimed(master: Master, notes: Notes) -> Master:
-    port = master.port
-    if master.claim == "none" or (master.claim != "any" and claim_port(port)):
+def _claimed(master: Master, count: int, notes: Notes) -> Master:
+    """Claim this many ports in a row."""
+
+    def first_taken(first: int, start: int = 0) -> int | None:
+        return next(
+            (port for port in range(first + start, first + count) if port > 65535 or not claim_port(port)), None
+        )
+
+    if master.claim == "none" or (master.claim != "any" and not (port := first_taken(master.port))):
         return master
     if master.claim == "required":
         raise LaunchError(
@@ -75,7 +83,8 @@ def _claimed(master: Master, notes: Notes) -> Master:
         return master
     if master.claim == "preferred":
         notes.warn(f"the inherited MASTER_PORT {port} is in use, so the ranks get a free one")
-    return master._replace(port=claim_port() or DEFAULT_PORT)
+    free = (claim_port() or DEFAULT_PORT for _ in range(PORT_TRIES))
+    return master._replace(port=next((port for port in free if not first_taken(port, 1)), DEFAULT_PORT))
 
 
 def _agreed(master: Master) -> Master:

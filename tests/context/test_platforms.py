@@ -104,7 +104,8 @@ def test_torchruns_other_options_are_read_from_its_variables():
     (rank,) = planned("train", env=env)["ranks"]
     assert [rank["env"]["TORCHELASTIC_MAX_RESTARTS"], rank["env"]["ROLE_NAME"]] == ["3", "trainer"]
     assert rank["argv"][-2:] == ["-m", "train"]
-    assert planned("--role", "", env=env)["ranks"][0]["env"]["ROLE_NAME"] == ""
+    typed = planned("--role", "", "--max-restarts", 0, env=env)["ranks"][0]["env"]
+    assert [typed["TORCHELASTIC_MAX_RESTARTS"], typed["ROLE_NAME"]] == ["0", ""]
 
 
 @pytest.mark.parametrize(

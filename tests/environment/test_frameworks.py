@@ -1,6 +1,7 @@
 """The contracts of frameworks, by their variables. tests/real/test_frameworks.py runs the frameworks themselves."""
 
 import json
+import socket
 
 import pytest
 
@@ -94,3 +95,11 @@ def test_a_task_with_one_visible_gpu_is_told_how_to_make_local_rank_fit():
 )
 def test_another_launchers_spelling_is_answered_with_ours(words, spelling):
     assert spelling in refusal(run(*words.split()), 127 if words == "help" else 125)
+
+
+def test_tensorflow_needs_a_port_for_each_rank():
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        holder.listen()
+        port = holder.getsockname()[1]
+        assert "is in use" in refusal(run("--framework", "tensorflow", *TWO, "--master-port", port - 1, "true"))

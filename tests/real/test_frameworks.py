@@ -68,7 +68,7 @@ def with_slurm(test):
 @with_slurm
 @needs.module("lightning")
 def test_lightning_saves_and_requeues_on_slurms_signal():
-    words = f"bindlaunch exec --cpu off --framework lightning {TRAIN} lightning 1000000"
+    words = f"bindlaunch exec --cpu off --framework lightning {TRAIN} lightning waits"
     write("job.sh", f"#!/bin/sh\nsrun {words}")
     with slurm_cluster() as cluster:
         env = {**cluster, **ON_CPUS}

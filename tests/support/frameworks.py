@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 
 
 def show(rank, size, result):
@@ -27,7 +28,7 @@ def model():
     return Model(4, 1)
 
 
-def lightning(epochs=1):
+def lightning(waits=False):
     import lightning
     import torch
 
@@ -40,16 +41,16 @@ def lightning(epochs=1):
             return self.model(**batch)["loss"]
 
         def on_train_epoch_end(self):
-            if int(epochs) > 1:
-                self.trainer.should_stop = "SLURM_RESTART_COUNT" in os.environ
+            if waits:  # Lightning saves within its signal handler, which hangs in the middle of a collective
                 open(f"training.{self.global_rank}", "a").close()
+                time.sleep(1000)
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     module = Module()
-    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=int(epochs), **quiet)
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet)
     trainer.fit(module, torch.utils.data.DataLoader(samples(), batch_size=4))
     show(trainer.global_rank, trainer.world_size, module.model.weight.detach().sum())
 

@@ -51,7 +51,7 @@ class Decisions:
 
     def __iter__(self) -> Iterator[Action]:
         """Run the job, with its restarts."""
-        state, most = self._state, self._supervision.max_restarts
+        state, most = self._state, self._supervision.restarts
         outcome = yield from self._attempt(0)
         for restart in range(1, most + 1):
             if not outcome.may_restart or state.told_to_stop():
@@ -83,7 +83,7 @@ class Decisions:
         pause_s = min(FIRST_BACK_OFF_S * 2 ** min(restart - 1, 16), LONGEST_BACK_OFF_S)
         if restart == 1 and self._supervision.warm.is_on:
             pause_s = 0
-        yield actions.Say(remark(f"restart {restart} of {self._supervision.max_restarts} in {pause_s:g} s"))
+        yield actions.Say(remark(f"restart {restart} of {self._supervision.restarts} in {pause_s:g} s"))
         yield from self._wait(interrupted, min(self._state.now + pause_s, self._deadline))
 
     def _attempt(self, number: int) -> Generator[Action, None, Outcome]:
