@@ -20,12 +20,17 @@ def last_match(pattern: re.Pattern[str], path: str) -> str | None:
         while end:
             start = log.seek(max(0, end - BLOCK_BYTES))
             data, end = log.read(end - start) + rest, start
-            first_end = min((place for mark in b"\n\r" if (place := data.find(mark)) >= 0), default=len(data))
-            cut = first_end if start and first_end < LONGEST_LINE else 0
+            cut = _end_of_first_line(data) if start else 0
             if found := _matches(pattern, data[cut:]):
                 return found[-1]
             rest = data[:cut]
     return None
+
+
+def _end_of_first_line(data: bytes) -> int:
+    """A line that is too long to keep counts as ended where the data begin."""
+    end = min((place for mark in b"\n\r" if (place := data.find(mark)) >= 0), default=len(data))
+    return end if end < LONGEST_LINE else 0
 
 
 class Series:

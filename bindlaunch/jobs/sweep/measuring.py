@@ -14,10 +14,10 @@ from typing import Any
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.foreign.wandb_log import Logged, find_log
 from bindlaunch.jobs.metrics import Series, as_number, last_match
-from bindlaunch.jobs.sweep.store import RUNNING, Document, TrialFolder
+from bindlaunch.jobs.sweep.store import RUNNING, Document, TrialFolder, contents
 from bindlaunch.messages import say
 from bindlaunch.options.jobs import Results
-from bindlaunch.userfile import decode, read_bytes
+from bindlaunch.userfile import decode
 
 MAX_METRICS_MIB = 16
 AFTER_A_NAME = r"""["']?[ \t]*[:= ][ \t]*([-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|nan\b|inf\b))"""
@@ -47,7 +47,7 @@ class Values:
     def _look_for_wandb(self) -> None:
         if (
             self._may_be_logged
-            and os.path.isdir(self._folder.file("wandb"))
+            and os.access(self._folder.file("wandb"), os.F_OK)
             and (path := find_log(self._folder.path, self._since))
         ):
             self._series, self._may_be_logged = Logged(self._name, path), False
@@ -87,10 +87,9 @@ def _reduced(numbers: Iterator[float], sign: int | None) -> float | None:
 
 
 def _from_file(path: str, may_be_unfinished: bool) -> list[tuple[str, Any]]:
-    if not os.path.isfile(path):
-        return []
     try:
-        data = read_bytes(path, "metrics file", MAX_METRICS_MIB)
+        if (data := contents(path, "metrics file", MAX_METRICS_MIB)) is None:
+            return []
         content = json.loads(data if data.isascii() else decode(data, path))  # decoding would be most of the time
         if isinstance(content, dict):
             return list(_flat(content, ""))

@@ -37,8 +37,10 @@ class Group(NamedTuple):
         values = [value for each in self.members if (value := finite(each["metrics"].get(metric))) is not None]
         if len(values) < len(self.members):
             return None, None
+        if len(values) == 1:
+            return values[0], None
         mean = sum(value / len(values) for value in values)
-        deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1 or math.nan)
+        deviation = math.hypot(*(value - mean for value in values)) / math.sqrt(len(values) - 1)
         return float(f"{mean:.10g}"), finite(float(f"{deviation:.4g}"))
 
 
@@ -191,6 +193,8 @@ def _order(columns: Mapping[str, Sequence[Any]], sort: str | None, rows: int) ->
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, str) and value.isascii():
+        return value
     if isinstance(value, bool):
         return str(value).lower()
     text = "" if value is None else " ".join(value) if isinstance(value, tuple) else str(value)

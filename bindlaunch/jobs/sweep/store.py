@@ -30,10 +30,35 @@ def save(path: str, document: Mapping[str, Any]) -> None:
     userfile.replace(path, json.dumps({"format": FORMAT, **document}) + "\n")
 
 
+def contents(path: str, what: str, limit_mib: int) -> bytes | None:
+    """Return nothing if there is no such file. Results read three for each trial, so a small one takes few calls."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            if len(data := os.read(descriptor, userfile.SMALL_FILE_BYTES)) < userfile.SMALL_FILE_BYTES:
+                return data
+        finally:
+            os.close(descriptor)
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        return None
+    except OSError:
+        pass  # it fails again below, with its message
+    return userfile.read_bytes(path, what, limit_mib)
+
+
 def load(path: str, *keys: str) -> Document:
     """Read one of our files, which must have these keys."""
+    return _parsed(userfile.read_bytes(path, "file", MAX_DOCUMENT_MIB), path, keys)
+
+
+def load_if_there(path: str, *keys: str) -> Document | None:
+    data = contents(path, "file", MAX_DOCUMENT_MIB)
+    return None if data is None else _parsed(data, path, keys)
+
+
+def _parsed(data: bytes, path: str, keys: Sequence[str]) -> Document:
     try:
-        document = json.loads(userfile.read_bytes(path, "file", MAX_DOCUMENT_MIB))
+        document = json.loads(data.decode())
     except (ValueError, RecursionError):
         document = None
     if isinstance(document, dict) and document.get("format", FORMAT) not in (FORMAT, NEWEST_FORMAT):
@@ -48,7 +73,7 @@ def load(path: str, *keys: str) -> Document:
 def restored(value: Any) -> Any:
     """JSON has lists where we have tuples."""
     if isinstance(value, dict):
-        return {name: restored(each) for name, each in value.items()}
+        return {name: each if isinstance(each, str) else restored(each) for name, each in value.items()}
     return tuple(map(restored, value)) if isinstance(value, list) else value
 
 
@@ -93,11 +118,10 @@ class TrialFolder:
         self.path = os.path.join(sweep_folder, trial_id)
 
     def file(self, name: str) -> str:
-        return os.path.join(self.path, name)
+        return name if name.startswith("/") else f"{self.path}/{name}"
 
     def status(self) -> Document:
-        path = self.file("status.json")
-        return load(path, "state", "attempts") if os.path.exists(path) else {"state": PENDING, "attempts": []}
+        return load_if_there(self.file("status.json"), "state", "attempts") or {"state": PENDING, "attempts": []}
 
     def observed_status(self) -> Document:
         """As `status`, but a trial that says it is running, and whose lock nobody holds, was interrupted."""
@@ -182,5 +206,5 @@ def stored_trials(sweep_folder: str) -> Iterator[Trial]:
     with userfile.os_errors(f"cannot read the sweep's folder {sweep_folder}"):
         names = sorted(os.listdir(sweep_folder))
     for name in names:
-        if os.path.isfile(path := os.path.join(sweep_folder, name, "trial.json")):
-            yield Trial(name, restored(load(path, "parameters")["parameters"]))
+        if trial := load_if_there(f"{sweep_folder}/{name}/trial.json", "parameters"):
+            yield Trial(name, restored(trial["parameters"]))
