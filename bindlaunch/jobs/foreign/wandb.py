@@ -41,11 +41,8 @@ def read_sweep(file: YamlFile, env: Mapping[str, str]) -> JobFile:
     top = _form(file, file.root, "the file", (*KEYS, *SERVERS_KEYS))
     method = file.scalar(top["method"], "method") if "method" in top else None
     if method not in ("grid", "random", "bayes"):
-        file.fail(
-            top.get("method", top["parameters"]),
-            f"the method {excerpt(method)} is not supported",
-            remedy="use grid, random or bayes",
-        )
+        problem = f"the method {excerpt(method)} is not supported" if method else "a W&B sweep needs a `method`"
+        file.fail(top.get("method", top["parameters"]), problem, remedy="use grid, random or bayes")
     options: dict[str, object] = {"search_type": method}
     if "run_cap" in top:
         options["trials"] = _whole(file, top, "run_cap")
