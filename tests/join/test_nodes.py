@@ -1,6 +1,7 @@
 """Real launchers and a real TCPStore, on nodes that are network namespaces."""
 
 import json
+import os
 import re
 import signal
 import sys
@@ -10,7 +11,8 @@ import pytest
 from tests.support import needs
 from tests.support.machines import four_gpus
 from tests.support.nodes import C10D, FIRST, STATIC, statuses
-from tests.support.running import ROOT, output, read, refusal, run, wait_for_files, write
+from tests.support.running import ROOT, call, output, read, refusal, run, wait_for_files, write
+from tests.support.tables import saved, table
 
 pytestmark = [needs.namespaces, needs.programs("ip", "nsenter"), needs.module("torch")]
 # Each rank leaves its place in a file, and goes on until a file tells it to exit.
@@ -170,3 +172,63 @@ def test_ddp_resumes_after_a_kill_on_the_second_node_and_ends_with_the_same_weig
     assert read("out").count("resumed at step 10") == 2
     resumed, undisturbed = (re.findall(rf"{run} weights (.*)", read("out")) for run in ("final", "undisturbed"))
     assert len(resumed) == 2 and resumed == undisturbed
+
+
+SLOW_DEATH = """
+    import os, sys, time
+    if os.environ["RANK"] == "0":
+        while not os.path.exists("closed"): time.sleep(0.01)
+        raise RuntimeError("Connection closed by peer")
+    open("closed", "w").close()
+    time.sleep(1)
+    raise ValueError("bad batch")
+"""
+SLEEPER = "import os, time; assert os.environ['RANK'] == '0' or time.sleep(1); time.sleep(600)"
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "said"),
+    [
+        (("--label", sys.executable, "slow.py"), 1, "cause: rank 1 on n1 raised ValueError: bad batch"),
+        (("--timeout", 5, "sleep", 600), 124, "reached its --timeout of 5 s"),
+        (("--on-failure", "stacks", sys.executable, "-c", SLEEPER), 1, "rank 0 on n0:\n  <module>"),
+        (("--on-failure", "wait", "sh", "-c", "[ $RANK = 0 ] || exit 4; sleep 1; touch on"), 4, "rank 1 on n1 exited"),
+    ],
+    ids=["a slow culprit", "timeout", "stacks", "wait"],
+)
+def test_supervision_is_the_jobs(nodes, words, status, said):
+    write("slow.py", SLOW_DEATH)
+    launchers = nodes.numbered(2, "--join", "on", *words)
+    assert statuses(launchers) == [status] * 2 and all(said in each.said for each in launchers), launchers[0].said
+    assert os.path.exists("on") == ("wait" in words)
+
+
+def test_a_node_that_cannot_start_its_ranks_ends_the_job_without_a_restart(nodes):
+    write("R1", "a file, and no folder")
+    launchers = nodes.numbered(2, "--max-restarts", 3, "--rank-dir", "R{rank}", "sleep", 600)
+    assert statuses(launchers) == [125, 125] and "cannot create the rank's folder" in launchers[1].said
+    assert launchers[0].said == "bindlaunch: node 1 (n1) could not start its ranks\n"
+
+
+def test_a_rank_tables_numbers_stand_through_a_restart(nodes):
+    words = ("--vendor", "none", "--rank-table", saved(table((FIRST, (0,)), ("10.77.0.2", (0,)))), "--max-restarts", 1)
+    launchers = [nodes.start(node, *words, *RANK) for node in (1, 0)]
+    write("exit.0.1", "3")
+    assert attempt(1, 2) == ["n0", "n1"]
+    write("done", "")
+    assert statuses(launchers) == [0, 0]
+
+
+def test_why_finds_the_culprit_among_the_records_of_nodes_that_were_not_joined(nodes):
+    write("slow.py", SLOW_DEATH)
+    assert statuses(nodes.numbered(2, "--log-dir", "logs", sys.executable, "slow.py")) == [1, 1]
+    assert "cause: rank 1 on n1 raised ValueError: bad batch" in output(run("why", "logs"))
+
+
+def test_a_sender_that_died_with_its_number_drawn_holds_nobody_up(nodes):
+    code = f"import torch.distributed as d; d.TCPStore('{FIRST}', 29500).add('bindlaunch/coordinator/', 1)"
+    launchers = nodes.numbered(2, "--join", "on", *RANK)
+    attempt(0, 2)
+    output(call(*nodes.network.on(2), sys.executable, "-c", code))
+    write("done", "")
+    assert statuses(launchers) == [0, 0]
