@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support import needs
@@ -401,3 +402,20 @@ def test_a_submitted_job_restarts_on_both_nodes_with_nothing_more_typed():
     script += "[ $TORCHELASTIC_RESTART_COUNT$RANK != 01 ]"
     output(run("submit", "--nodes", 2, "--time", "5m", "--max-restarts", 1, "--wait", "sh", "-c", script))
     assert sorted(read("seen").splitlines()) == ["0 0 n1", "0 1 n2", "1 0 n1", "1 1 n2"]
+
+
+@needs.module("torch")
+@needs.programs("mpirun.mpich")
+def test_the_nodes_of_mpirun_are_joined_with_nothing_more_typed():
+    launch = ("mpirun.mpich", "-n", "2", "-ppn", "1", "bindlaunch", "--hang-timeout=1m", *PLACE)
+    assert ended(queued("-N2", "-n2", f"--wrap={shlex.join(launch)}"))[0] == "COMPLETED", read("job.out")
+    assert sorted(read("job.out").splitlines()) == ["0/2 0/1 n1 n1", "1/2 0/1 n2 n1"]
+
+
+@needs.module("torch")
+def test_a_range_under_srun_goes_on_without_a_launcher_that_is_killed():
+    rank = "echo $PPID > up.$TORCHELASTIC_RESTART_COUNT.$RANK; [ $WORLD_SIZE = 1 ] || exec sleep 600"
+    job = output(run("submit", "--nnodes", "1:2", "--time", "5m", "sh", "-c", rank)).split()[-1]
+    psutil.Process(int(wait_for(lambda: read("up.0.0") and read("up.0.1")))).parent().kill()
+    ended(job)
+    assert read("up.1.0") and "node 1 (n2) was lost" in read(next(Path().glob("bindlaunch-jobs/*/*.out")))
