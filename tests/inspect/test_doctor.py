@@ -16,7 +16,7 @@ from bindlaunch.topology.probe import open_source, probe
 from bindlaunch.topology.source import LiveSource
 from bindlaunch.topology.vendors.nvidia import counters
 from tests.support import needs
-from tests.support.machines import CPU, Machine, gh200, laptop, stand_in_nvml
+from tests.support.machines import CPU, NODE, Machine, gh200, laptop, stand_in_nvml
 from tests.support.running import ROOT, output, refusal, run
 
 GPU, ADAPTER = "0000:01:00.0", "0000:11:00.0"
@@ -90,8 +90,8 @@ FAULTS = [
     ({port("state"): "2: INIT"}, "port-down", "mlx5_0:1 is init", True),
     ({port("rate"): "100 Gb/sec (2X HDR)"}, "slow-port", "100 Gb/s, and others like it at 200", False),
     ({at(GPU, "current_link_width", 2): 8}, "slow-pcie-link", "8 of 16 lanes", False),
-    ({at(GPU, "iommu_group/type"): "DMA-FQ"}, "iommu", "nvidia 0", False),
-    ({"proc/self/limits": "Max locked memory  8388608  unlimited  bytes"}, "locked-memory", "8 MiB", False),
+    ({at(GPU, "iommu_group/type"): "DMA-FQ", f"{NODE}/node2/cpulist": ""}, "iommu", "nvidia 0", False),
+    ({"proc/self/limits": "Max locked memory  8388608  unlimited  bytes"}, "locked-memory", "8,192 KiB", False),
     ({"commands/size_dev_shm": 64 << 20}, "small-shm", "64 MiB", False),
     ({"proc/sys/kernel/numa_balancing": 1}, "numa-balancing", "is on", False),
     ({f"{CPU}/cpu4/cpufreq/scaling_governor": "powersave"}, "governor", "powersave", False),

@@ -1,6 +1,8 @@
 from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bindlaunch.topology.capture import capture
 from bindlaunch.topology.probe import open_source, probe
@@ -108,3 +110,11 @@ def test_unknown_module_ids_and_a_missing_driver_are_said():
 def test_a_capture_gives_the_same_model(machine):
     Path("capture").write_bytes(capture(machine.source()))
     assert probe(open_source("capture"), {}) == machine.probe()
+
+
+@given(st.text("0123456789.,- al", max_size=12), st.sampled_from(["FLAT", "COMPOSITE"]))
+def test_whatever_the_variable_holds_each_devices_selector_picks_that_device_alone(value, hierarchy):
+    for machine, variable in ((two_max(), MASK), (gaudis(), MODULES)):
+        env = {"ZE_FLAT_DEVICE_HIERARCHY": hierarchy}
+        for device in machine.probe(**env, **{variable: value}).devices:
+            assert machine.probe(**env, **{variable: device.selector}).devices == (device._replace(index=0),)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.errors import abridged
@@ -35,9 +36,8 @@ def diagnose(
     is_server = len(topology.cards) > 1 or bool(vendors and has_rdma)
     has_verbs = any(nic.active and nic.kind in ("infiniband", "roce") for nic in ports)
     # Grace wants its IOMMU on, and of other vendors' wishes nothing is known.
-    has_peers = (
-        is_server and bool(vendors & {"nvidia", "amd"}) and not any(node.device_memory for node in topology.nodes)
-    )
+    is_grace = any(re.search(r"\bG[HB][0-9]", device.model or "") for device in topology.devices)
+    has_peers = is_server and bool(vendors & {"nvidia", "amd"}) and not is_grace
     applies = {
         devices: bool(topology.cards or vendors),
         memory_errors: bool(vendors),
@@ -155,7 +155,12 @@ def locked_memory(subject: Subject) -> Verdicts:
         yield UNREAD
     elif limit < (sum(sizes) or UNLIMITED):
         remedy = "give --ulimit memlock=unlimited, or raise the hard limit (Docker: --ulimit memlock=-1)"
-        yield Finding("locked-memory", f"only {size(limit)} may be locked", "RDMA can fail to register buffers", remedy)
+        yield Finding(
+            "locked-memory",
+            f"only {limit >> 10:,} KiB of memory may be locked",
+            "RDMA can fail to register buffers",
+            remedy,
+        )
 
 
 def gpudirect(subject: Subject) -> Verdicts:
