@@ -7,16 +7,10 @@ import sys
 import pytest
 
 from tests.support import blame, needs
-from tests.support.running import OTHER_USER, ROOT, call, output, read, wait_for_files, write
+from tests.support.running import OTHER_USER, PATIENT, ROOT, call, output, read, wait_for_files, write
 
 TORCH, LONG = needs.module("torch"), pytest.mark.long
 GUEST = needs.programs("qemu-system-x86_64", "busybox", "cpio", "kmod")
-# The emulated machine is some hundred times slower than the time limits allow for.
-PATIENT = (
-    "from bindlaunch.launch.stacks import model, spy, taking; "
-    "model.ANSWER_S, spy.LIMIT_S, taking.ROUND_LIMIT_S = 600, 200, 300; "
-    "from bindlaunch.cli.main import main; main()"
-)
 
 
 @TORCH

@@ -20,6 +20,12 @@ RANK = ROOT / "tests/support/rank.py"
 TRAIN = EXAMPLES / "train_ddp.py"
 BINDLAUNCH = [sys.executable, "-m", "bindlaunch"]
 # Not root, and no tracer. It may open every file, since Python and the project may lie in root's own folders.
+# The emulated machine is some hundred times slower than the time limits allow for.
+PATIENT = (
+    "from bindlaunch.launch.stacks import model, spy, taking; "
+    "model.ANSWER_S, spy.LIMIT_S, taking.ROUND_LIMIT_S = 600, 200, 300; "
+    "from bindlaunch.cli.main import main; main()"
+)
 OTHER_USER = (
     "setpriv --reuid 54321 --regid 54321 --clear-groups --securebits +no_setuid_fixup"
     " --inh-caps +dac_override --ambient-caps +dac_override"

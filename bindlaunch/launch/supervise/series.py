@@ -7,6 +7,7 @@ The parent forks, and execs a supervisor above a copy of itself. The launcher's 
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import pickle
 import resource
@@ -34,7 +35,11 @@ from bindlaunch.options.supervision import Supervision, Warm
 from bindlaunch.policies.plan import Plan
 
 HOME = __file__[: -len(f"/{__name__}.py")]
-RESUME = f"import sys; sys.path[0] = {HOME!r}; from bindlaunch.launch.supervise.launcher import resume; resume()"
+RESUME = f"""import gc, sys
+gc.disable()
+sys.path[0] = {HOME!r}
+from bindlaunch.launch.supervise.launcher import resume
+resume()"""
 
 
 class Job(NamedTuple):
@@ -120,6 +125,8 @@ def take_over() -> tuple[Callable[[], Supervisor], Callable[[int, bool], None]]:
     for limit in limits.items():
         resource.setrlimit(*limit)
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+    gc.freeze()
+    gc.enable()
     send(link, {"pid": os.getpid()})
     parents = Parents(supervision, inherited={kind: Parent(pid, channel, env, read)})
     launcher, output = descriptors[2:]

@@ -106,10 +106,12 @@ class Loader:
     def _refuse(self, reason: str) -> None:
         """Blame the innermost module whose import is under way, and the others for importing it."""
         frame: FrameType | None = sys._getframe()
+        culprit = ""
         while frame and frame.f_code is not Loader._try.__code__:
             if frame.f_code.co_name == "<module>" and (spec := frame.f_globals.get("__spec__")):
                 self.unsafe.setdefault(spec.name, reason)
-                reason = f"imports {spec.name}"
+                culprit = culprit or spec.name
+                reason = f"imports {culprit}"
             frame = frame.f_back
         if frame:  # or this is a library's thread, for which it is blamed already
             self.unsafe.setdefault(self._step, reason)

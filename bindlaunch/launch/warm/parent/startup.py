@@ -109,7 +109,10 @@ def _report(script: Script, loader: Loader, loaded: list[str], preload: list[str
             name for name in loaded if "." not in name and "-packages/" in str(sys.modules[name].__file__)
         ),
         "count": len(loaded),
-        "left": left,
+        # Between a package and the culprit deep within it lies a chain of modules that nobody needs to hear of.
+        "left": {
+            name: why for name, why in left.items() if "." not in name or why.removeprefix("imports ") not in left
+        },
         "missed": {} if script.is_cut_short else missed,
         "obstacle": script.obstacle if script.is_cut_short else "",
         "read": sorted(loader.read),
