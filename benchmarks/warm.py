@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import socket
 import statistics
 import sys
 import time
@@ -115,6 +116,16 @@ def warm_rank_a_core() -> None:
     _one_node(len(os.sched_getaffinity(0)))
 
 
+def warm_two_nodes() -> None:
+    def job(options: list[str]) -> Figures:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            master = ["--master-addr", "127.0.0.1", "--master-port", str(free.getsockname()[1])]
+        node = [*BINDLAUNCH, "--nnodes", "2", *master, "--nproc-per-node", "2", "--max-restarts", "1", *options]
+        return _job([[*node, "--node-rank", number] for number in "01"], 4)
+
+    _compare("two nodes on this one, with 2 DDP ranks each", job)
+
+
 def warm_trials() -> None:
     def sweep(options: list[str]) -> Figures:
         shutil.rmtree("trials.sweep", ignore_errors=True)
@@ -128,4 +139,4 @@ def warm_trials() -> None:
     _compare("24 short trials", sweep)
 
 
-BENCHMARKS = {each.__name__: each for each in (warm_ranks, warm_rank_a_core, warm_trials)}
+BENCHMARKS = {each.__name__: each for each in (warm_ranks, warm_rank_a_core, warm_two_nodes, warm_trials)}

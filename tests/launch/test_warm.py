@@ -14,6 +14,7 @@ import pytest
 import bindlaunch
 from tests.support import needs
 from tests.support.running import (
+    BINDLAUNCH,
     RANK,
     ROOT,
     call,
@@ -344,6 +345,33 @@ def test_check_and_why_see_warm_ranks_and_not_their_parent(jobs):
     launcher.terminate()
 
 
+@needs.module("torch")
+@needs.namespaces
+@needs.programs("ip")
+def test_joined_nodes_restart_warm_and_their_helpers_come_from_the_parents_and_outlive_them(jobs):
+    def attempt(number):
+        wait_for_files(f"up.{number}.*", 2)
+        return [tuple(map(int, read(f"up.{number}.{rank}").split()[:2])) for rank in range(2)]
+
+    write("edited.py", "VALUE = 1")
+    write("train.py", RESTARTING)
+    both = 'ip link set lo up; for n in 0 1; do { "$@" --node-rank $n train.py; echo $? >status.$n; } & done; wait'
+    node = ("--warm", "--nnodes", 2, "--master-addr", "127.0.0.1", "--max-restarts", 2)
+    shell = jobs.popen("unshare", "--net", "sh", "-c", both, "-", *BINDLAUNCH, *node)
+    importers = [importer for _, importer in attempt(0)]
+    helpers = [each for each in jobs.alive() if each.cmdline()[-1].endswith("join/helper.py")]
+    assert sorted(each.ppid() for each in helpers) == sorted(importers)
+    os.kill(attempt(0)[1][0], signal.SIGKILL)
+    assert [importer for _, importer in attempt(1)] == importers
+    os.kill(importers[0], signal.SIGKILL)
+    wait_for(lambda: not psutil.pid_exists(importers[0]))
+    os.kill(attempt(1)[1][0], signal.SIGKILL)
+    (pid, importer), (_, other) = attempt(2)
+    assert (importer, other) == (pid, importers[1])
+    os.kill(pid, signal.SIGKILL)
+    assert shell.wait(60) == 0 and read("status.0") == read("status.1") == "137\n"
+
+
 NOTE_THE_PARENT = "import library, os, sys\nprint(library.PID, os.getpid(), *sys.argv[1:], file=open('noted', 'a'))"
 
 
@@ -385,7 +413,5 @@ def test_tune_the_api_and_submit_take_it(jobs):
 @needs.two_cpus
 def test_a_rank_that_cannot_be_bound_is_refused_as_a_cold_one_is():
     forbidding = [sys.executable, ROOT / "tests/support/seccomp.py", "sched_setaffinity", "EPERM"]
-    cold, hot = (
-        call(*forbidding, sys.executable, "-m", "bindlaunch", *TWO, *how, script("")) for how in ((), ("--warm",))
-    )
+    cold, hot = (call(*forbidding, *BINDLAUNCH, *TWO, *how, script("")) for how in ((), ("--warm",)))
     assert hot.returncode == cold.returncode == 125 and "in its place" in hot.stderr

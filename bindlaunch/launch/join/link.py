@@ -38,12 +38,18 @@ def start_helper(python: str, env: Mapping[str, str], channel: int) -> int:
 
 class Link:
     def __init__(
-        self, loop: Loop, meeting: Meeting, box: str, env: Mapping[str, str], hear: Callable[[str, Letter], None]
+        self,
+        loop: Loop,
+        meeting: Meeting,
+        box: str,
+        env: Mapping[str, str],
+        hear: Callable[[str, Letter], None],
+        start: Callable[[str, Mapping[str, str], int], int] = start_helper,
     ) -> None:
         self._loop, self._hear, self._box = loop, hear, box
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._pid = start_helper(meeting.python, {**env, "OMP_NUM_THREADS": "1"}, theirs.fileno())
+            self._pid = start(meeting.python, {**env, "OMP_NUM_THREADS": "1"}, theirs.fileno())
         self._socket.settimeout(meeting.patience.node_s)
         self._unread, self.is_open = bytearray(), True
         is_first = meeting.offer.terms.is_numbered and meeting.offer.number == 0

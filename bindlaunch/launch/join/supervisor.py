@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from bindlaunch.errors import BindlaunchError
@@ -13,7 +13,7 @@ from bindlaunch.launch.join import letters
 from bindlaunch.launch.join.coordinator import Coordinator
 from bindlaunch.launch.join.helper import COORDINATOR, MAX_LETTER_BYTES
 from bindlaunch.launch.join.letters import Letter
-from bindlaunch.launch.join.link import Link
+from bindlaunch.launch.join.link import HELPER, Link, start_helper
 from bindlaunch.launch.join.meeting import Meeting
 from bindlaunch.launch.join.member import MemberDecisions, MemberState
 from bindlaunch.launch.output.masking import without_secrets
@@ -36,8 +36,19 @@ class JoinedSupervisor(Supervisor):
         self._coordinator: Coordinator | None = None
         self._own_mail: deque[Letter] = deque()
         self._locks: list[int] | None = None
-        self._link = Link(self._loop, meeting, self._box, self._inherited, self._on_letter)
+        self._link = Link(self._loop, meeting, self._box, self._inherited, self._on_letter, self._start_helper)
         self._beat()
+
+    def _start_helper(self, python: str, env: Mapping[str, str], channel: int) -> int:
+        # A parent starts in its first rank's folder, which has no name until the nodes have met.
+        if self._parents and not self._plan.ranks[0].folder:
+            self._parents.prepare(self._plan, self._inherited, self._limits)
+            if pid := self._parents.fork_helper(python, HELPER, channel):
+                return pid
+        return start_helper(python, env, channel)
+
+    def _is_last(self, attempt: int) -> bool:
+        return False  # a node that joins or leaves starts the ranks anew too
 
     def _new_decisions(self, stopping: Collection[int]) -> tuple[MemberState, MemberDecisions]:
         state = MemberState(stopping, time.monotonic(), self._meeting, self._supervision)

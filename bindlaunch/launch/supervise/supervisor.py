@@ -198,7 +198,10 @@ class Supervisor:
         from bindlaunch.launch.warm.spawn import WarmForker
 
         self._parents.prepare(self._plan, self._inherited, self._limits)
-        return WarmForker(self._loop, self._parents, is_last=attempt >= self._supervision.restarts)
+        return WarmForker(self._loop, self._parents, self._is_last(attempt))
+
+    def _is_last(self, attempt: int) -> bool:
+        return attempt >= self._supervision.restarts
 
     def _start(self, rank: RankPlan, attempt: int, forker: Forker) -> None:
         error_file = self._error_files.path(rank, attempt, self._output.rank_folder(rank, attempt))

@@ -18,7 +18,7 @@ from bindlaunch.launch.output.debugger import with_debugger
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.command import RankCommand, restore_signals
 from bindlaunch.launch.warm.kinds import Kind, kind_of, varying
-from bindlaunch.launch.warm.parent.protocol import ORDERS, Document, receive
+from bindlaunch.launch.warm.parent.protocol import ORDERS, Document, receive, send
 from bindlaunch.messages import encoded
 from bindlaunch.notes import Message, remark, warning
 from bindlaunch.options.supervision import Supervision
@@ -26,6 +26,7 @@ from bindlaunch.policies.plan import Memory, Plan, RankPlan
 
 BOOT = os.path.join(os.path.dirname(__file__), "parent", "boot.py")
 MOST_PARENTS = 8
+FORK_PATIENCE_S = 30.0
 GONE = "the warm parent has ended, or does not answer"
 
 
@@ -88,6 +89,19 @@ class Parents:
             self.say_cold(f"a library has read {name}, which has changed since")
             return None
         return kind, parent
+
+    def fork_helper(self, python: str, script: str, channel: int) -> int | None:
+        """Run a script of our own in a fork of a parent, with `channel` for its input and output. Return its pid."""
+        for kind, parent in self._by_kind.items():
+            if parent and kind.program[0] == python:
+                with contextlib.suppress(OSError):
+                    send(parent.channel, {"for": "helper", "script": spelled(script)}, [channel])
+                    if reply := self.answer(parent.channel, FORK_PATIENCE_S):
+                        self._pids.add(reply["pid"])  # it becomes our child if the parent dies
+                        return int(reply["pid"])
+                self.give_up(parent, GONE)
+                break
+        return None
 
     def answer(self, channel: socket.socket, limit_s: float) -> Document | None:
         """Return None if it takes too long or the job is stopped, and an empty document if the other side is gone."""

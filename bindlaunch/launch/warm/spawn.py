@@ -15,9 +15,7 @@ from bindlaunch.launch.process.command import RankCommand
 from bindlaunch.launch.process.fork import Forker
 from bindlaunch.launch.warm.kinds import Kind
 from bindlaunch.launch.warm.parent.protocol import Document, send
-from bindlaunch.launch.warm.parents import GONE, Parent, Parents, spelled
-
-PATIENCE_S = 30.0  # for one fork
+from bindlaunch.launch.warm.parents import FORK_PATIENCE_S, GONE, Parent, Parents, spelled
 
 
 class WarmForker(Forker):
@@ -44,7 +42,7 @@ class WarmForker(Forker):
             request = {**_request(command, kind, parent), "learns": parent not in self._channels}
             with contextlib.suppress(OSError):
                 send(channel := self._channel(parent), request, list(descriptors.values()))
-                if reply := self._parents.answer(channel, PATIENCE_S):
+                if reply := self._parents.answer(channel, FORK_PATIENCE_S):
                     return int(_checked(reply)["pid"])
             self._parents.give_up(parent, GONE)
         return super().spawn(command, has_stdin, streams, limits)

@@ -28,6 +28,10 @@ def own(name: str) -> bytes:
         return file.readall()
 
 
+def shown_variables() -> dict[bytes, bytes]:
+    return dict(entry.split(b"=", 1) for entry in own("environ").split(b"\0")[:-1])
+
+
 def show_as(words: Sequence[bytes], env: dict[bytes, bytes]) -> None:
     """Set what /proc gives as our command line and variables, by which `ps`, `check` and `why` know a rank."""
     command = b"".join(word + b"\0" for word in words)
@@ -59,10 +63,7 @@ def become(request: Document, streams: Sequence[int], words: list[bytes], env: d
         call(libc.syscall, number, mode, struct.pack(f"{len(mask)}L", *mask), bits)
     if request["folder"]:
         os.chdir(as_bytes(request["folder"]))
-    for number, descriptor in enumerate(streams):
-        os.dup2(descriptor, number)
-        os.close(descriptor)
-    _reopen_streams()
+    take_streams(streams)
     arguments = list(map(as_bytes, request["arguments"]))
     for known in (sys.argv, getattr(sys, "orig_argv", [])):
         known.extend(map(os.fsdecode, arguments))
@@ -81,8 +82,11 @@ def follow(supervisor: int) -> None:
         os._exit(1)
 
 
-def _reopen_streams() -> None:
+def take_streams(descriptors: Sequence[int]) -> None:
     """Python has asked what kind of file each is. Log handlers hold these very objects, so they are set up anew."""
+    for number, descriptor in enumerate(descriptors):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
     streams: list[Any] = [sys.__stdin__, sys.__stdout__, sys.__stderr__]
     for number, text in enumerate(streams):
         buffer, name = text.buffer, text.name

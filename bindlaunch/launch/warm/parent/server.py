@@ -7,7 +7,9 @@ adopts orphans. So each start of the ranks uses up a parent, and one that is nee
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
+import runpy
 import signal
 import socket
 import sys
@@ -53,6 +55,8 @@ class Server:
                 os.close(is_here)
                 return self._become_rank(request, descriptors, server)
             os.close(is_here)
+            if request["for"] == "helper":
+                self._become_helper(as_bytes(request["script"]), *descriptors)
             self._channel.close()
             self._channel = socket.socket(fileno=descriptors[0])
             if request["for"] == "supervisor":
@@ -76,6 +80,17 @@ class Server:
                 os.write(stream, text)
         if request["learns"]:
             self._learn()
+
+    def _become_helper(self, script: bytes, link: int) -> NoReturn:
+        try:
+            send(self._channel, {"pid": os.getpid()})
+            self._channel.close()
+            rank.take_streams([link, os.dup(link), os.open(os.devnull, os.O_WRONLY)])
+            rank.show_as([self._words[0], script], rank.shown_variables())
+            gc.enable()
+            runpy.run_path(os.fsdecode(script), run_name="__main__")
+        finally:
+            os._exit(1)
 
     def _put_a_supervisor_above(self, descriptors: list[int]) -> None:
         """Return in a child, and become the supervisor of one job. No other process could adopt that child's ranks."""

@@ -29,7 +29,7 @@ def main(early: set[str]) -> None:
     """Return in each rank, and nowhere else. `early` are the modules that Python had loaded before us."""
     gc.disable()
     words = rank.own("cmdline").split(b"\0")[:-1]
-    hooked = dict(entry.split(b"=", 1) for entry in rank.own("environ").split(b"\0")[:-1])
+    hooked = rank.shown_variables()
     orders, env = json.loads(os.environ[ORDERS]), dict(hooked)
     for each in (env, os.environb):
         del each[ORDERS.encode()]
