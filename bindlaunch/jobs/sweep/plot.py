@@ -11,7 +11,7 @@ from bindlaunch.report import svg
 from bindlaunch.report.svg import Box
 
 WIDTH, HEIGHT, MARGIN, LEFT = 300, 200, 14, 62
-MOST_LABELS = 6
+MOST_LABELS, LONGEST_NUMBER = 5, 7
 DOT, BEST_DOT, GRID = "#2f6fb3", "#d1495b", "#e4e7eb"
 Scale = tuple[Callable[[str], float], list[str]]  # where a cell lies, from 0 to 1, and the cells to label
 
@@ -41,7 +41,8 @@ def _panel(name: str, cells: Sequence[str], heights: Sequence[str], best: int | 
             svg.moved(label, LEFT - 4 - label.width, y(cell) - 7),
         ]
     for cell in columns:
-        label = svg.text(cell or "null", 10, WIDTH / len(columns))
+        number = finite(as_number(cell)) if len(cell) > LONGEST_NUMBER else None
+        label = svg.text(cell or "null" if number is None else f"{number:.2g}", 10, WIDTH / len(columns))
         parts.append(svg.moved(label, x(cell) - label.width / 2, HEIGHT + 3))
     dots = dict.fromkeys(
         f'<circle cx="{x(cell):.0f}" cy="{y(height):.0f}" r="3"/>' for cell, height in zip(cells, heights)
