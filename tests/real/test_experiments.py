@@ -97,7 +97,7 @@ SAVING = """
     round=${SLURM_RESTART_COUNT:-0}
     echo round $round; touch up.$round.$RANK
     [ $round != "$LAST" ] || exit $STATUS
-    sleep 1000 & wait
+    while :; do sleep 0.1; done
 """
 
 
@@ -141,7 +141,9 @@ def test_of_several_nodes_the_culprits_is_left_out_and_not_a_victims():
 def test_trials_span_nodes_and_their_array_continues():
     script = """
         echo $2 $RANK/$WORLD_SIZE $(uname -n) $MASTER_ADDR $OUT >> ran
-        [ $2$SLURM_RESTART_COUNT != 2 ] || { trap 'touch saved.$RANK; exit 0' USR1; touch up.$RANK; sleep 1000 & wait; }
+        [ $2$SLURM_RESTART_COUNT != 2 ] || {
+            trap 'touch saved.$RANK; exit 0' USR1; touch up.$RANK; while :; do sleep 0.1; done
+        }
         echo loss $2
     """
     write("t.sh", script)
