@@ -1,7 +1,5 @@
 """What bindlaunch has to say, as records. They become prose only where they are printed."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -14,7 +12,7 @@ class Message(NamedTuple):
     def __str__(self) -> str:
         return f"{self.text}; {self.remedy}" if self.remedy else self.text
 
-    def about(self, subject: str) -> Message:
+    def about(self, subject: str) -> "Message":
         return self._replace(text=f"{subject}: {self.text}")
 
 

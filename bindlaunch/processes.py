@@ -1,11 +1,9 @@
 """What /proc says about processes. It is on the start-up path, where importing psutil would cost too much."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.errors import BindlaunchError
 from bindlaunch.idlist import whole_number
@@ -35,7 +33,7 @@ def read(pid: int, name: str) -> str:
         return ""
 
 
-def describe(pid: int) -> Process | None:
+def describe(pid: int) -> Optional[Process]:
     head, _, tail = read(pid, "stat").rpartition(") ")
     fields = tail.split()
     if len(fields) < 20:
@@ -80,7 +78,7 @@ def descendants(root: int, spared: Collection[int] = ()) -> list[Process]:
     """Return the living processes below `root`, parents first, leaving out the `spared` ones and all below them."""
     if not proc_is_ours():
         return []
-    family: dict[int, list[Process]] | None = None
+    family: Optional[dict[int, list[Process]]] = None
     if not _kernel_lists_children():
         family = {}
         for process in _everyone():

@@ -1,10 +1,8 @@
 """A rank table of any version, reduced to servers and their devices."""
 
-from __future__ import annotations
-
-import socket
+import _socket  # every launch imports this module, and `socket` is slow to import
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from bindlaunch.notes import Message
 
@@ -12,7 +10,7 @@ from bindlaunch.notes import Message
 class Entry(NamedTuple):
     rank: int
     device_id: int  # physical
-    device_ip: str | None
+    device_ip: Optional[str]
     extras: Mapping[str, Any]  # keys that we do not use and must not lose
 
 
@@ -29,7 +27,7 @@ class Server(NamedTuple):
         return min(entry.device_id for entry in self.entries)
 
     @property
-    def address(self) -> str | None:
+    def address(self) -> Optional[str]:
         return next(filter(normal_ip, [*self.values("host_ip", "server_id"), self.id]), None)
 
 
@@ -45,10 +43,19 @@ class RankTable(NamedTuple):
         return sum(len(server.entries) for server in self.servers)
 
 
-def normal_ip(text: str) -> str | None:
+class FoundTable(NamedTuple):
+    table: RankTable
+    server: Server
+    real_path: str
+    own_rank: Optional[int] = None  # a shell loop that calls `exec` for each device says in RANK_ID which is meant
+    unwritten_text: Optional[str] = None
+    is_borrowed: bool = False  # its one server has another machine's address, as in many published tables
+
+
+def normal_ip(text: str) -> Optional[str]:
     """Return one spelling for all of an address, or None if the text is no address."""
-    family = socket.AF_INET6 if ":" in text else socket.AF_INET
+    family = _socket.AF_INET6 if ":" in text else _socket.AF_INET
     try:
-        return socket.inet_ntop(family, socket.inet_pton(family, text))
+        return _socket.inet_ntop(family, _socket.inet_pton(family, text))
     except (OSError, ValueError):
         return None

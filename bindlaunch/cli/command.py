@@ -1,9 +1,7 @@
 """A command: its options, and the function that gets them as they were typed, with the words that follow."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.errors import InputError
 from bindlaunch.options.declaration import Given, Option, Options, options_of
@@ -19,7 +17,7 @@ class Command(NamedTuple):
     usage: str
     sections: Mapping[str, Options]
     examples: str
-    also: Options | None = None  # options that are taken and not shown
+    also: Optional[Options] = None  # options that are taken and not shown
     leading: str = ""  # the flags that --help explains, if there are too many for all
     runs_target: bool = True  # then the first plain word ends the options
 

@@ -1,9 +1,7 @@
 """Our place in a job: the `Task` that another launcher made of us, and the `Job` whose ranks we plan."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Optional
 
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.idlist import whole_number
@@ -33,7 +31,7 @@ class Process(NamedTuple):
     pid: int = 0
     ancestors: Callable[[], Iterable[Ancestor]] = tuple
 
-    def lineage(self, markers: Iterable[str]) -> tuple[list[Ancestor], Ancestor | None]:
+    def lineage(self, markers: Iterable[str]) -> tuple[list[Ancestor], Optional[Ancestor]]:
         """Return the wrappers that have these variables as we do, and the launcher above them that set them."""
         ours = {name: self.env.get(name) for name in markers}
         wrappers: list[Ancestor] = []
@@ -43,7 +41,7 @@ class Process(NamedTuple):
             wrappers.append(ancestor)
         return wrappers, None
 
-    def number(self, *names: str) -> int | None:
+    def number(self, *names: str) -> Optional[int]:
         """Return the first of these variables that is set."""
         for name in names:
             if value := self.env.get(name, "").strip():
@@ -59,22 +57,22 @@ class Task(NamedTuple):
     markers: tuple[str, ...]  # the variables that tell this task from its siblings
     rank: int
     local_rank: int
-    size: int | None = None
-    local_size: int | None = None
-    nnodes: int | None = None
-    node_rank: int | None = None
+    size: Optional[int] = None
+    local_size: Optional[int] = None
+    nnodes: Optional[int] = None
+    node_rank: Optional[int] = None
     nodes_are_guessed: bool = False  # the last two hold only if all nodes have as many tasks as this one
     host_list: str = ""  # the nodes in order, in Slurm's notation
-    rank_by_list: int | None = None  # its rank if the nodes got their blocks of tasks in that order
-    job_key: str | None = None  # equal in all tasks of this step, and only in them
-    step_cpus: frozenset[int] | None = None  # of all its tasks on this node, if we may use them
+    rank_by_list: Optional[int] = None  # its rank if the nodes got their blocks of tasks in that order
+    job_key: Optional[str] = None  # equal in all tasks of this step, and only in them
+    step_cpus: Optional[frozenset[int]] = None  # of all its tasks on this node, if we may use them
     masks: tuple[frozenset[int], ...] = ()  # what each task of this node is pinned to, if that is known
     pinned: bool = False  # the launcher gave this task a mask of its own
     private_devices: bool = False  # the tasks may each see other devices
     owns_devices: bool = False  # and all that this one sees are meant for it alone
-    devices_on_node: int | None = None  # of all its tasks
+    devices_on_node: Optional[int] = None  # of all its tasks
     splits_devices: bool = False  # the launcher always deals its devices out among the tasks
-    pid: int | None = None  # of the process that the launcher started, where it says so
+    pid: Optional[int] = None  # of the process that the launcher started, where it says so
     has_mpi: bool = False  # the tasks can talk through MPI
     has_agent: bool = False  # the launcher holds the ranks' store and counts their restarts, as torchrun does
     is_interactive: bool = False  # it is a shell at a terminal, whose siblings will run nothing that is typed there
@@ -96,19 +94,19 @@ class Scheduler(NamedTuple):
     """A program that starts tasks. Its module has this one record, which `detect` lists."""
 
     read: Callable[[Process], Iterable[Task]]
-    is_stale: Callable[[Task, Process], bool] | None = None  # it passed on another launcher's variables from outside
+    is_stale: Optional[Callable[[Task, Process], bool]] = None  # it passed on another launcher's variables from outside
 
 
 class Master(NamedTuple):
     """Where the ranks meet, and what has to be done on this host before they can."""
 
-    address: str | None = LOOPBACK
+    address: Optional[str] = LOOPBACK
     port: int = DEFAULT_PORT
     # The port may be any free one; is preferred to another; is wanted, with a warning; must be free; is not ours.
     claim: Literal["any", "preferred", "wanted", "required", "none"] = "none"
-    mpi_size: int | None = None  # this many tasks ask MPI for rank 0's host, and keep `address` if they cannot
+    mpi_size: Optional[int] = None  # this many tasks ask MPI for rank 0's host, and keep `address` if they cannot
     port_is_given: bool = False
-    ip: str | None = None  # of the address, where a framework takes no name
+    ip: Optional[str] = None  # of the address, where a framework takes no name
 
 
 class TablePlace(NamedTuple):
@@ -134,9 +132,9 @@ class Job(NamedTuple):
     under_torchrun: bool = False  # whose store and counters then stand
     devices: tuple[Device, ...] = ()  # all that it may use on this node
     hosts: tuple[str, ...] = ()  # by node rank, if all are known and a framework needs them
-    python_path: str | None = None
-    table: TablePlace | None = None
-    trial: TrialPlace | None = None
+    python_path: Optional[str] = None
+    table: Optional[TablePlace] = None
+    trial: Optional[TrialPlace] = None
 
 
 def derived_port(job_key: str) -> int:

@@ -1,9 +1,7 @@
 """A task of mpirun and its relatives."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.context.model import Ancestor, Process, Scheduler, Task
 
@@ -45,7 +43,7 @@ def read(process: Process) -> list[Task]:
     return [task for flavour in FLAVOURS if (task := _read(flavour, process))]
 
 
-def _read(flavour: Flavour, process: Process) -> Task | None:
+def _read(flavour: Flavour, process: Process) -> Optional[Task]:
     markers = (*flavour.rank.split(), *flavour.local_rank.split())
     local_rank = process.number(*flavour.local_rank.split())
     rank = None if local_rank is None else process.number(*flavour.rank.split())
@@ -94,7 +92,7 @@ def _with_slurms_nodes(task: Task, daemon: Ancestor) -> Task:
     return task._replace(nnodes=nnodes, node_rank=node_rank, nodes_are_guessed=False, host_list=host_list)
 
 
-def _node_rank(rank: int, local_rank: int, local_size: int | None, nnodes: int | None) -> int | None:
+def _node_rank(rank: int, local_rank: int, local_size: Optional[int], nnodes: Optional[int]) -> Optional[int]:
     """No variable has it: OMPI_COMM_WORLD_NODE_RANK is a local rank. It shows in block and cyclic layouts."""
     if not local_size or not nnodes:
         return None

@@ -1,9 +1,7 @@
 """Platforms that start one pod, or machine, for each node, and say in variables which one this is."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from bindlaunch.context.model import Process
 from bindlaunch.errors import InputError, excerpt
@@ -12,10 +10,10 @@ Env = Mapping[str, str]
 
 
 class Pod(NamedTuple):
-    nnodes: int | None
-    node_rank: int | None
+    nnodes: Optional[int]
+    node_rank: Optional[int]
     hosts: Sequence[str] = ()  # the master first; all of them where the platform lists them
-    port: int | None = None
+    port: Optional[int] = None
 
 
 def _named(count: str, index: str, hosts: str = "MASTER_ADDR") -> Callable[[Env], Pod]:
@@ -116,7 +114,7 @@ PLATFORMS: tuple[tuple[str, Callable[[Env], bool], Callable[[Env], Pod]], ...] =
 )  # fmt: skip
 
 
-def find_pod(env: Env) -> tuple[str, Pod] | None:
+def find_pod(env: Env) -> Optional[tuple[str, Pod]]:
     """Return the platform's name, and what it says. `env` has HOSTNAME."""
     for name, fits, read in PLATFORMS:
         try:

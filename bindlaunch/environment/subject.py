@@ -1,7 +1,5 @@
 """What a provider may look at."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 

@@ -33,10 +33,7 @@ def become(plan: Plan, supervision: Supervision) -> NoReturn:
 @system_limits("cannot start the job")
 def supervise(plan: Plan, supervision: Supervision, verbose: bool = False, meeting: Meeting | None = None) -> int:
     """Run the job and return its exit status. The process should exit with it."""
-    # Each task of `exec` would pay a sixth of its start-up for these.
-    from bindlaunch.launch.output.record import Record
-    from bindlaunch.launch.supervise.detach import detach
-    from bindlaunch.launch.supervise.launcher import Launcher
+    from bindlaunch.launch.supervise.launcher import Launcher  # a task of `exec` would pay a sixth of its start for it
 
     # A rank has no controlling terminal, so nothing would stop it from taking the shell's keys.
     if _is_in_the_background():
@@ -50,6 +47,8 @@ def supervise(plan: Plan, supervision: Supervision, verbose: bool = False, meeti
         prepare_folders([rank.folder for rank in plan.ranks if rank.folder], plan.stage)
     record = None
     if supervision.output.keeps_logs:
+        from bindlaunch.launch.output.record import Record
+
         record = Record(plan, supervision.output.log_dir)
         if not supervision.output.log_dir:
             say(f"logs are in {record.folder}; choose their place with --log-dir")
@@ -64,6 +63,8 @@ def supervise(plan: Plan, supervision: Supervision, verbose: bool = False, meeti
         return launcher.finish(start(supervisor=partial(JoinedSupervisor, meeting)))
 
     if supervision.detach:
+        from bindlaunch.launch.supervise.detach import detach
+
         return detach(run, plan, record.folder if record else None)
     failure_file = os.environ.pop(FAILURE_FILE, None)  # launches within the ranks are not this job
     return _first_failure(run(), failure_file)

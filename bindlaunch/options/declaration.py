@@ -5,8 +5,6 @@
 A `Literal` gives the choices and a `bool` makes a flag. A field that is another such record holds a group of options.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
@@ -56,7 +54,7 @@ def options_of(*records: type[NamedTuple]) -> dict[str, Option]:
 
 
 @cache
-def _fields(record: type[NamedTuple]) -> dict[str, Option | type[NamedTuple]]:
+def _fields(record: type[NamedTuple]) -> dict[str, Union[Option, type[NamedTuple]]]:
     return {
         field: _completed(field, *get_args(hint)) if get_args(hint) else hint
         for field, hint in record.__annotations__.items()
@@ -86,7 +84,7 @@ def read(record: type[Record], given: Given) -> Record:
     return record(**fields)  # type: ignore[call-overload,no-any-return]
 
 
-def value_of(option: Option, typed: str | bool | tuple[str, ...]) -> object:
+def value_of(option: Option, typed: Union[str, bool, tuple[str, ...]]) -> object:
     try:
         if isinstance(typed, bool):
             return typed or None
@@ -137,7 +135,7 @@ def as_given(keywords: Mapping[str, object], options: Options) -> Given:
     return given
 
 
-def _spelled(option: Option, value: object) -> str | bool | tuple[str, ...]:
+def _spelled(option: Option, value: object) -> Union[str, bool, tuple[str, ...]]:
     if isinstance(value, Mapping) and option.repeats:
         value = [f"{name}={as_word(each)}" for name, each in value.items()]
     if isinstance(value, (list, tuple)) and option.parse is values.command:

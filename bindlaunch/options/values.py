@@ -1,11 +1,9 @@
 """Read the values of options. Each function takes text and raises InputError; the caller adds the option's name."""
 
-from __future__ import annotations
-
 import re
 import signal
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Optional, Union
 
 from bindlaunch.errors import InputError, excerpt, suggestion
 from bindlaunch.idlist import parse_ids, parse_ranges, whole_number
@@ -24,7 +22,7 @@ class NodeRange(NamedTuple):
 
 class Endpoint(NamedTuple):
     host: str
-    port: int | None
+    port: Optional[int]
 
 
 def unless_empty(parse: Callable[[str], object]) -> Callable[[str], object]:
@@ -51,8 +49,8 @@ def integer(lowest: int, highest: int) -> Callable[[str], int]:
     return parse
 
 
-def integer_or(highest: int, *words: str) -> Callable[[str], int | str]:
-    def parse(text: str) -> int | str:
+def integer_or(highest: int, *words: str) -> Callable[[str], Union[int, str]]:
+    def parse(text: str) -> Union[int, str]:
         try:
             return text if text in words else integer(1, highest)(text)
         except InputError as error:
@@ -92,7 +90,7 @@ def positive_seconds(text: str) -> float:
     return value
 
 
-def time_limit(text: str) -> float | None:
+def time_limit(text: str) -> Optional[float]:
     """As with timeout(1), zero is no limit."""
     return seconds(text) or None
 
@@ -128,7 +126,7 @@ def node_range(text: str) -> NodeRange:
     return nodes
 
 
-def endpoint(text: str) -> Endpoint | None:
+def endpoint(text: str) -> Optional[Endpoint]:
     """Read HOST, HOST:PORT or [IPv6]:PORT."""
     found = re.fullmatch(r"(?:\[([^\]]+)\]|([^:\s]+))(?::([0-9]+))?", text.strip())
     if text and not found:
@@ -136,7 +134,7 @@ def endpoint(text: str) -> Endpoint | None:
     return found and Endpoint(found[1] or found[2], None if found[3] is None else integer(0, 65535)(found[3]))
 
 
-def streams(text: str) -> dict[int | None, int] | None:
+def streams(text: str) -> Optional[dict[Optional[int], int]]:
     """Read torchrun's `3`, or `0:1,1:2` for each local rank."""
     if re.fullmatch(r"[0-3]", text):
         return {None: int(text)} if int(text) else None
@@ -157,7 +155,7 @@ def signals(text: str) -> tuple[int, ...]:
     return tuple(signal.Signals[allowed("SIG" + name.upper().removeprefix("SIG"))] for name in names(text))
 
 
-def limit(text: str) -> tuple[str, int | None]:
+def limit(text: str) -> tuple[str, Optional[int]]:
     name, equals, value = text.partition("=")
     if not equals:
         raise InputError(f"{excerpt(text)} is not NAME=VALUE, such as nproc=unlimited")

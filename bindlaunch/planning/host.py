@@ -1,11 +1,9 @@
 """The machine that a plan is for, and our place under the launcher that started us there."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Optional
 
 from bindlaunch import processes
 from bindlaunch.ascend.hccl import npus
@@ -29,10 +27,10 @@ class Host(NamedTuple):
     """With nothing but its topology, it is a machine that is no part of any job."""
 
     topology: Topology
-    task: Task | None = None
+    task: Optional[Task] = None
     role: Role = "node"
-    platform: Mapping[str, str] | None = None  # the variables in which a platform may tell us our place
-    rank_table: str | None = None  # the one that the platform gives
+    platform: Optional[Mapping[str, str]] = None  # the variables in which a platform may tell us our place
+    rank_table: Optional[str] = None  # the one that the platform gives
 
 
 def this_host(options: LaunchOptions, role: Role = "node") -> Host:
@@ -57,7 +55,7 @@ def host_with(topology: Topology, options: LaunchOptions, role: Role = "node") -
     return Host(topology, task or (LONE_TASK if role == "rank" else None), role, platform, env.get("RANK_TABLE_FILE"))
 
 
-def inherited_table(options: LaunchOptions, host: Host) -> str | None:
+def inherited_table(options: LaunchOptions, host: Host) -> Optional[str]:
     return host.rank_table if host.rank_table and npus(job_devices(host.topology, options.placement)) else None
 
 
@@ -82,7 +80,7 @@ def usable_topology(machine: Machine) -> Topology:
     return topology._replace(grant=grant)
 
 
-def _role_under(task: Task, options: LaunchOptions, env: Mapping[str, str]) -> tuple[Task | None, Role]:
+def _role_under(task: Task, options: LaunchOptions, env: Mapping[str, str]) -> tuple[Optional[Task], Role]:
     """Return the task that `run` has to heed, and whether that is one rank or a whole node."""
     ranks = options.placement.nproc_per_node or 1
     if task.is_interactive:
@@ -106,7 +104,7 @@ def _role_under(task: Task, options: LaunchOptions, env: Mapping[str, str]) -> t
     return task, "rank"
 
 
-def find_task(env: Mapping[str, str], topology: Topology, as_task: bool = False) -> Task | None:
+def find_task(env: Mapping[str, str], topology: Topology, as_task: bool = False) -> Optional[Task]:
     known = cache(lambda: list(_ancestors()))
     process = Process(env, frozenset(os.sched_getaffinity(0)), os.getpid(), known)
     task = detect(process, as_task)

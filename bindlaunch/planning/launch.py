@@ -1,8 +1,6 @@
 """A launch: all that has been decided about it, and the Plan that follows from that."""
 
-from __future__ import annotations
-
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.context.model import Job, Task
 from bindlaunch.environment.placeholders import fill, fill_words, placeholders_in
@@ -17,7 +15,7 @@ from bindlaunch.policies.plan import Plan, RankPlan
 class Launch(NamedTuple):
     observed: Observed
     job: Job
-    own_task: Task | None  # if we are one rank
+    own_task: Optional[Task]  # if we are one rank
     plan: Plan
 
     @property

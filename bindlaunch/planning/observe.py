@@ -1,11 +1,10 @@
 """The first step: read all that a plan depends on."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Optional
 
+from bindlaunch.ascend.table import FoundTable
 from bindlaunch.context.model import Task
 from bindlaunch.errors import InputError
 from bindlaunch.notes import Message, Notes
@@ -20,9 +19,6 @@ from bindlaunch.planning.target import Target, find_target
 from bindlaunch.policies.mapfile import CPU_ARRAYS, MEMORY_ARRAYS, parse_map
 from bindlaunch.userfile import read_text
 
-if TYPE_CHECKING:
-    from bindlaunch.planning.table import FoundTable
-
 MAX_MAP_MIB = 1
 
 
@@ -31,13 +27,13 @@ class Observed(NamedTuple):
     env: Mapping[str, str]
     host: Host
     target: Target = Target()
-    table: FoundTable | None = None
+    table: Optional[FoundTable] = None
     needs_supervisor: bool = False
     hosts: Sequence[str] = ()  # as a hostfile or the platform lists them
     messages: tuple[Message, ...] = ()
 
     @property
-    def own_task(self) -> Task | None:
+    def own_task(self) -> Optional[Task]:
         """Return our task if it is one rank, and not a whole node's launcher."""
         return self.host.task if self.host.role == "rank" else None
 
@@ -59,7 +55,7 @@ def observe(options: LaunchOptions, words: Sequence[str], host: Host) -> Observe
     return Observed(options, env, host, target, _table(options, env, host), needs_supervisor, hosts, tuple(notes))
 
 
-def _table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> FoundTable | None:
+def _table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> Optional[FoundTable]:
     if path := options.ascend.rank_table or (None if options.ascend.msrun else inherited_table(options, host)):
         from bindlaunch.planning.table import find_table  # it brings json, hashlib and socket
 

@@ -6,11 +6,10 @@ import hashlib
 import os
 from collections.abc import Mapping
 from functools import cache
-from typing import NamedTuple
 
 from bindlaunch.ascend.files import device_addresses, host_addresses, read_table, server_table
 from bindlaunch.ascend.locate import named_server, this_server
-from bindlaunch.ascend.table import RankTable, Server
+from bindlaunch.ascend.table import FoundTable, RankTable, Server
 from bindlaunch.ascend.writer import table_text
 from bindlaunch.context.model import Process
 from bindlaunch.errors import InputError, counted
@@ -19,15 +18,6 @@ from bindlaunch.planning.host import LONE_TASK, Host
 from bindlaunch.policies.devices import count_ranks, job_devices
 
 AUTO = "auto"
-
-
-class FoundTable(NamedTuple):
-    table: RankTable
-    server: Server
-    real_path: str
-    own_rank: int | None = None  # a shell loop that calls `exec` for each device says in RANK_ID which is meant
-    unwritten_text: str | None = None
-    is_borrowed: bool = False  # its one server has another machine's address, as in many published tables
 
 
 def find_table(path: str, options: LaunchOptions, env: Mapping[str, str], host: Host) -> FoundTable:

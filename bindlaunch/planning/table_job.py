@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bindlaunch.ascend.hccl import npus, shared_port_range
 from bindlaunch.ascend.rules import chip_warnings
-from bindlaunch.ascend.table import RankTable, Server
+from bindlaunch.ascend.table import FoundTable, RankTable, Server
 from bindlaunch.context.model import DEFAULT_PORT, LOOPBACK, Job, Master, TablePlace, Task
 from bindlaunch.errors import InputError, counted, excerpt
 from bindlaunch.notes import Notes
@@ -12,7 +12,6 @@ from bindlaunch.options.launch import LaunchOptions
 from bindlaunch.planning.master import given_master, inherited_master, inherited_port
 from bindlaunch.planning.membership import is_joined
 from bindlaunch.planning.observe import Observed
-from bindlaunch.planning.table import FoundTable
 
 
 def job_of_table(observed: Observed, found: FoundTable, notes: Notes) -> tuple[Job, Task | None]:

@@ -1,12 +1,10 @@
 """From TARGET to the words that start a rank."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.errors import InputError, LaunchError
 from bindlaunch.launch.obstacles import absolute
@@ -22,8 +20,8 @@ class Target(NamedTuple):
     program: tuple[str, ...] = ()  # the interpreter and script, or the program alone
     arguments: tuple[str, ...] = ()
     wrapper: tuple[str, ...] = ()
-    python_path: str | None = None
-    missing: LaunchError | None = None  # why it could not be started here
+    python_path: Optional[str] = None
+    missing: Optional[LaunchError] = None  # why it could not be started here
 
     @property
     def runs_python(self) -> bool:
@@ -88,7 +86,7 @@ class _Paths:
 
     def __init__(self, folders: Folders) -> None:
         self._moves = bool(folders.rank_dir)
-        self.missing: LaunchError | None = None
+        self.missing: Optional[LaunchError] = None
         self._staged: dict[str, str] = {}
         if folders.stage:
             from bindlaunch.launch.output.rankdir import staged_files  # with shutil and glob
@@ -124,7 +122,7 @@ class _Paths:
         return staged or absolute(path)
 
 
-def _why_it_cannot_run(name: str, found: str | None) -> LaunchError:
+def _why_it_cannot_run(name: str, found: Optional[str]) -> LaunchError:
     if found and os.path.isdir(found):
         return LaunchError(f"cannot run {name}: it is a folder", NOT_EXECUTABLE)
     if found:

@@ -1,10 +1,8 @@
 """The `--cpu` policies."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.errors import PlacementError, counted
 from bindlaunch.idlist import format_ids
@@ -120,7 +118,7 @@ def _shared_seats(placement: Placement, shares: Shares, anchors: list[list[Core]
         domain, areas = "socket", [_on_sockets(shares, homes, cores) for homes, cores in zip(shares.homes, anchors)]
     else:
         domain, by_node = "node", grouped(granted, lambda core: core.node)
-        nodes_of: list[Iterable[int | None]] = [dict.fromkeys(homes or [None]) for homes in homes_of]
+        nodes_of: list[Iterable[Optional[int]]] = [dict.fromkeys(homes or [None]) for homes in homes_of]
         may_roam = placement.cpu == "auto" and placement.scope in ("auto", "machine") and shares.divides_grant
         if may_roam and any(shares.homes):
             nodes_of = [[node] for node in crowd(granted, shares.homes, shares.distances)]

@@ -1,7 +1,5 @@
 """How many ranks there are, which devices each has."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -14,10 +14,10 @@ from bindlaunch.topology.model import Core
 CPU_ARRAYS = ("bind_cpu_cores", "bind_cpu_nodes")
 MEMORY_ARRAYS = ("bind_mem",)
 
-GAP = re.compile(r"(?:[\s;\u200b]|\\\n|#[^\n]*)*")
-ASSIGNMENT = re.compile(r"(?:(?:declare|export|readonly|typeset)(?: +-[a-zA-Z]+)* +)?(\w+)(?:\[([0-9]{1,9})\])?=(\()?")
-POSITION = re.compile(r"\[([0-9]{1,9})\]=")
-LITERAL = re.compile(r""""([^"$`\\]*)"|'([^']*)'|([\w,!+:./-]+)|(?=[\s;)]|\Z)""")
+GAP = r"(?:[\s;\u200b]|\\\n|#[^\n]*)*"
+ASSIGNMENT = r"(?:(?:declare|export|readonly|typeset)(?: +-[a-zA-Z]+)* +)?(\w+)(?:\[([0-9]{1,9})\])?=(\()?"
+POSITION = r"\[([0-9]{1,9})\]="
+LITERAL = r""""([^"$`\\]*)"|'([^']*)'|([\w,!+:./-]+)|(?=[\s;)]|\Z)"""
 
 
 def parse_map(text: str, path: str, wanted: Sequence[str]) -> BindMap:
@@ -35,9 +35,9 @@ def _arrays(text: str, path: str) -> dict[str, dict[int, str]]:
     arrays: dict[str, dict[int, str]] = {}
     at = 0
 
-    def take(pattern: re.Pattern[str]) -> re.Match[str]:
+    def take(pattern: str) -> re.Match[str]:
         nonlocal at
-        found = pattern.match(text, at)
+        found = re.compile(pattern).match(text, at)
         if not found:
             line, rest = text.count("\n", 0, at) + 1, text[at : at + 80].partition("\n")[0]
             raise InputError(

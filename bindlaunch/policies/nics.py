@@ -1,11 +1,9 @@
 """The `--ib` policies: which network adapter each rank uses."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.errors import PlacementError
 from bindlaunch.notes import Notes
@@ -33,7 +31,7 @@ class Closeness(NamedTuple):
         return "switch" if self.switch_depth else "node" if self.same_node else "socket" if self.same_socket else "far"
 
 
-def closeness(here: Location, there: Location, sockets: Mapping[int | None, set[int]]) -> Closeness:
+def closeness(here: Location, there: Location, sockets: Mapping[Optional[int], set[int]]) -> Closeness:
     known = here.node is not None and there.node is not None
     same_socket = known and bool(sockets.get(here.node, set()) & sockets.get(there.node, set()))
     return Closeness(here.shared_switch_depth(there), known and here.node == there.node, same_socket)

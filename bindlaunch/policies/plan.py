@@ -1,9 +1,7 @@
 """The Plan: the only truth for a dry run, a launch and a check."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Optional, Union
 
 from bindlaunch.notes import Message
 from bindlaunch.options.launch import LaunchOptions
@@ -34,7 +32,7 @@ class Variables(Mapping[str, str]):
 
 
 class Memory(NamedTuple):
-    policy: MemoryPolicy | Literal["local"] = "off"
+    policy: Union[MemoryPolicy, Literal["local"]] = "off"
     nodes: tuple[int, ...] = ()
 
 
@@ -50,10 +48,10 @@ class RankPlan(NamedTuple):
     reason: str
     env: Mapping[str, str] = Variables({})  # only what bindlaunch sets
     argv: tuple[str, ...] = ()
-    folder: str | None = None
-    helper: str | None = None  # the name of a process that serves the ranks and is none itself
+    folder: Optional[str] = None
+    helper: Optional[str] = None  # the name of a process that serves the ranks and is none itself
     visible_devices: tuple[Device, ...] = ()  # if it is to see others than we do
-    threads: int | None = None  # for OpenMP, if that is ours to say
+    threads: Optional[int] = None  # for OpenMP, if that is ours to say
 
     @property
     def name(self) -> str:
@@ -77,7 +75,7 @@ class Plan(NamedTuple):
     helpers: tuple[RankPlan, ...] = ()
     files: tuple[tuple[str, str], ...] = ()  # the path and text of each that has to be written before it starts
     stage: tuple[str, ...] = ()  # the patterns of the files to copy into each rank's folder
-    following: Following | None = None
+    following: Optional[Following] = None
 
     @property
     def warnings(self) -> tuple[str, ...]:

@@ -1,9 +1,7 @@
 """Divide a node among small jobs that run side by side, as the trials of a sweep do."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Job
 from bindlaunch.errors import PlacementError, counted
@@ -20,8 +18,8 @@ Slot = list[RankPlan]
 
 class Packing(NamedTuple):
     jobs: int  # there is no use for more slots than this
-    per_device: int | None = None
-    at_once: int | None = None
+    per_device: Optional[int] = None
+    at_once: Optional[int] = None
 
 
 def _groups(

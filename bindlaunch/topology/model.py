@@ -1,9 +1,7 @@
 """The machine as the planner sees it. A CPU is a hardware thread, numbered by the kernel; a core owns CPUs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.notes import Message
 
@@ -15,14 +13,14 @@ Links = Mapping[tuple[str, str], str]  # from one PCI address to another, as ven
 class Core(NamedTuple):
     cpus: tuple[int, ...]
     socket: int
-    node: int | None
-    l3: int | None = None  # the first CPU of its L3 cache
+    node: Optional[int]
+    l3: Optional[int] = None  # the first CPU of its L3 cache
     fast: bool = True
 
 
 class Node(NamedTuple):
     id: int
-    memory_bytes: int | None  # None: it has memory, of unknown size
+    memory_bytes: Optional[int]  # None: it has memory, of unknown size
     distances: Mapping[int, int]
     device_memory: bool = False  # the memory belongs to a GPU
 
@@ -33,11 +31,11 @@ class Node(NamedTuple):
 class Location(NamedTuple):
     """Where something is plugged in. What is unknown is None, never node 0."""
 
-    pci: str | None = None
-    node: int | None = None
+    pci: Optional[str] = None
+    node: Optional[int] = None
     bridges: tuple[str, ...] = ()  # host bridge, root port, then the ports of PCIe switches
 
-    def shared_bridges(self, other: Location) -> int:
+    def shared_bridges(self, other: "Location") -> int:
         shared = 0
         for ours, theirs in zip(self.bridges, other.bridges):
             if ours != theirs:
@@ -45,7 +43,7 @@ class Location(NamedTuple):
             shared += 1
         return shared
 
-    def shared_switch_depth(self, other: Location) -> int:
+    def shared_switch_depth(self, other: "Location") -> int:
         """Return 0 unless both hang below one PCIe switch; the deeper it lies, the higher the number."""
         return max(0, self.shared_bridges(other) - 2)
 
@@ -55,8 +53,8 @@ class Device(NamedTuple):
     vendor: str
     location: Location
     selector: str  # the entry of a visibility variable that picks it
-    model: str | None = None
-    physical_id: int | None = None  # its place on the board: an NPU's device file, a Gaudi's module
+    model: Optional[str] = None
+    physical_id: Optional[int] = None  # its place on the board: an NPU's device file, a Gaudi's module
     part: int = 0  # its place among the partitions or chips of one card
     parts: int = 1
 
@@ -68,9 +66,9 @@ class Nic(NamedTuple):
     port: int
     kind: str  # infiniband, omnipath, roce, efa, slingshot, nvswitch or unknown
     active: bool  # up, and open to this job
-    gbps: float | None
+    gbps: Optional[float]
     location: Location
-    physical_function: str | None = None  # the PCI address behind a virtual function
+    physical_function: Optional[str] = None  # the PCI address behind a virtual function
 
     @property
     def label(self) -> str:
@@ -83,7 +81,7 @@ class Grant(NamedTuple):
     cpus: frozenset[int]
     memory_nodes: frozenset[int]
     cpuset: frozenset[int]  # what the cgroup would let the affinity mask grow to
-    cpu_quota: float | None = None  # in CPUs
+    cpu_quota: Optional[float] = None  # in CPUs
     isolated: frozenset[int] = frozenset()  # by isolcpus: the kernel does not balance threads over these
 
 
@@ -121,22 +119,22 @@ class Topology(NamedTuple):
     by_vendor: tuple[Accelerators, ...] = ()  # all that were found; the devices above are the first one's
     nccl_settings: tuple[tuple[str, str], ...] = ()  # from its configuration files, which the environment outranks
     locality: str = "sysfs"  # or what has filled its gaps
-    links: Links | None = None  # None until they are asked for, which can take a vendor's tool
+    links: Optional[Links] = None  # None until they are asked for, which can take a vendor's tool
     link_problem: str = ""  # why they are unknown
 
     @property
     def notes(self) -> tuple[str, ...]:
         return tuple(map(str, self.messages))
 
-    def link(self, one: Device, other: Device) -> str | None:
+    def link(self, one: Device, other: Device) -> Optional[str]:
         return (self.links or {}).get((one.location.pci or "", other.location.pci or ""))
 
     def nccl_setting(self, name: str, env: Mapping[str, str]) -> str:
         return env.get(name, dict(self.nccl_settings).get(name, ""))
 
-    def sockets_by_node(self) -> dict[int | None, set[int]]:
+    def sockets_by_node(self) -> dict[Optional[int], set[int]]:
         """Map each node that has cores to their sockets: one, unless the firmware hides NUMA."""
-        sockets: dict[int | None, set[int]] = {}
+        sockets: dict[Optional[int], set[int]] = {}
         for core in self.cores:
             sockets.setdefault(core.node, set()).add(core.socket)
         return sockets

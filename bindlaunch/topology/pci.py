@@ -1,9 +1,7 @@
 """The PCI tree: which functions might be accelerators, and where each is plugged in."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.topology.model import Location
 from bindlaunch.topology.source import Source
@@ -15,13 +13,13 @@ CARD_CLASSES = (VGA, GPU_3D, DISPLAY, COPROCESSOR, ACCELERATOR)
 
 class Card(NamedTuple):
     address: str
-    vendor_id: int | None
-    device_id: int | None
+    vendor_id: Optional[int]
+    device_id: Optional[int]
     pci_class: int
-    driver: str | None
+    driver: Optional[str]
 
 
-def normal_address(text: str) -> str | None:
+def normal_address(text: str) -> Optional[str]:
     """Spell an address as sysfs does: vendors' tools use capitals, and domains of eight digits or none."""
     try:
         domain, bus, slot, function = (int(part, 16) for part in ["0", *text.replace(".", ":").split(":")][-4:])
@@ -30,7 +28,7 @@ def normal_address(text: str) -> str | None:
     return f"{domain:04x}:{bus:02x}:{slot:02x}.{function:x}"
 
 
-def bus_order(address: str | None) -> tuple[int, str]:
+def bus_order(address: Optional[str]) -> tuple[int, str]:
     """Sort key under which domain 10000 follows domain ffff."""
     return len(address or ""), address or ""
 
@@ -52,7 +50,7 @@ class PciTree:
                 cards.append(Card(address, vendor, device, pci_class, None if driver == "driver" else driver))
         return cards
 
-    def locate(self, address: str | None) -> Location:
+    def locate(self, address: Optional[str]) -> Location:
         return self.locate_path(f"{DEVICES}/{address}") if address else Location()
 
     def locate_path(self, path: str) -> Location:
@@ -66,12 +64,12 @@ class PciTree:
         top = next((depth for depth, part in enumerate(parts) if part.startswith("pci") and ":" in part), steps[-1])
         return Location(parts[steps[-1]], node, tuple(parts[top : steps[-1]]))
 
-    def node_holding(self, cpus: Collection[int]) -> int | None:
+    def node_holding(self, cpus: Collection[int]) -> Optional[int]:
         """Return the node that has all these CPUs, if the machine has a choice of nodes."""
         nodes = {self._node_of[cpu] for cpu in cpus if cpu in self._node_of}
         return nodes.pop() if len(nodes) == 1 and self.has_several_nodes else None
 
-    def _node_at(self, folder: str) -> int | None:
+    def _node_at(self, folder: str) -> Optional[int]:
         node = self._source.integer(f"{folder}/numa_node")
         if node in self._nodes:
             return node

@@ -3,11 +3,9 @@
 Whoever carries out an action tells the state what happens meanwhile, so the state has moved on after each `yield`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Generator, Iterator
 from signal import SIGCONT, SIGKILL, SIGTERM
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.errors import REFUSED, counted
 from bindlaunch.launch.supervise import actions
@@ -29,8 +27,8 @@ class Outcome(NamedTuple):
     """How an attempt ends."""
 
     status: int
-    reason: Message | None = None
-    failed: str | None = None
+    reason: Optional[Message] = None
+    failed: Optional[str] = None
     may_restart: bool = False
 
 

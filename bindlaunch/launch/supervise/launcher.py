@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, NoReturn
 from bindlaunch import processes
 from bindlaunch.errors import REFUSED, LaunchError
 from bindlaunch.launch.obstacles import system_limits
-from bindlaunch.launch.output.record import Record
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.limits import raise_limits
 from bindlaunch.launch.process.signalling import KILL_ROUND_S, KILL_WAIT_S, signal_each, stuck_report
@@ -31,6 +30,7 @@ from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Plan
 
 if TYPE_CHECKING:
+    from bindlaunch.launch.output.record import Record
     from bindlaunch.launch.supervise.series import Series, StandIn
     from bindlaunch.launch.warm.parents import Parents
 

@@ -17,7 +17,6 @@ from bindlaunch.errors import LaunchError, abridged
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.obstacles import system_limits
 from bindlaunch.launch.output.debugger import with_debugger
-from bindlaunch.launch.output.record import Record
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.command import RankCommand, inherited_environment
@@ -38,6 +37,7 @@ from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
 
 if TYPE_CHECKING:
+    from bindlaunch.launch.output.record import Record
     from bindlaunch.launch.warm.parents import Parents
 
 LATE_SIGNAL_S = 0.3

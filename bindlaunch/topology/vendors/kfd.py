@@ -1,10 +1,8 @@
 """AMD GPUs and Hygon DCUs, which share the KFD driver interface and HIP's numbering."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.idlist import numbered, whole_number
 from bindlaunch.notes import Message, warning
@@ -36,9 +34,9 @@ MODELS = {
 
 class Gpu(NamedTuple):
     address: str
-    device_id: int | None
-    vendor_id: int | None = None
-    uuid: str | None = None
+    device_id: Optional[int]
+    vendor_id: Optional[int] = None
+    uuid: Optional[str] = None
     opens: bool = True
     integrated: bool = False
 
@@ -96,7 +94,7 @@ def _properties(source: Source, folder: str) -> dict[str, int]:
     return {key: whole_number(value.strip()) or 0 for key, _, value in (line.partition(" ") for line in lines)}
 
 
-def _address(fields: Mapping[str, int], known: Collection[str | None]) -> str:
+def _address(fields: Mapping[str, int], known: Collection[Optional[str]]) -> str:
     location = fields.get("location_id", 0)
     slot = f"{fields.get('domain', 0):04x}:{location >> 8 & 0xFF:02x}:{location >> 3 & 0x1F:02x}"
     # A partition has its number where a PCI function's would be.
@@ -156,7 +154,7 @@ def _visible(gpus: list[Gpu], env: Mapping[str, str], notes: list[Message]) -> l
     return [(number, left[number]) for number in kept]
 
 
-def _rocr_filter(value: str, uuids: list[str | None]) -> list[int]:
+def _rocr_filter(value: str, uuids: list[Optional[str]]) -> list[int]:
     kept: list[int] = []
     for entry in map(str.strip, value.split(",")):
         numbers = by_uuid(entry, uuids) if entry.upper().startswith("GPU-") else [whole_number(entry)]
@@ -167,7 +165,7 @@ def _rocr_filter(value: str, uuids: list[str | None]) -> list[int]:
     return kept
 
 
-def _hip_filter(value: str, uuids: list[str | None]) -> list[int]:
+def _hip_filter(value: str, uuids: list[Optional[str]]) -> list[int]:
     kept: list[int] = []
     for entry in value.split(","):
         if entry.startswith("GPU-") and entry[4:] == entry[4:].lower():

@@ -1,9 +1,7 @@
 """What a vendor's module is given, and the one record with which it describes itself."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.topology.model import Accelerators, Device, Links
 from bindlaunch.topology.pci import Card, PciTree
@@ -29,7 +27,7 @@ class Vendor(NamedTuple):
     discover: Callable[[Search], Accelerators]
     release_file: str = ""  # shows a board whose accelerator is on no bus
     # These may run a tool, and raise ToolError.
-    links: Callable[[Source, Sequence[Device]], Links] | None = None
-    near_nodes: Callable[[Source], Mapping[str, frozenset[int]]] | None = None  # by PCI address
-    users: Callable[[Source], Iterable[Use]] | None = None  # the driver's list of processes
-    counters: Callable[[Source], Mapping[str, Mapping[str, int]]] | None = None  # of its health, by PCI address
+    links: Optional[Callable[[Source, Sequence[Device]], Links]] = None
+    near_nodes: Optional[Callable[[Source], Mapping[str, frozenset[int]]]] = None  # by PCI address
+    users: Optional[Callable[[Source], Iterable[Use]]] = None  # the driver's list of processes
+    counters: Optional[Callable[[Source], Mapping[str, Mapping[str, int]]]] = None  # of its health, by PCI address

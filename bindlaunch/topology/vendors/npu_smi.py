@@ -1,10 +1,8 @@
 """Read the output of Ascend's npu-smi, whose layout differs from chip to chip."""
 
-from __future__ import annotations
-
 import contextlib
 import re
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import parse_ids, whole_number
@@ -15,9 +13,9 @@ class Chip(NamedTuple):
     card: int
     chip: int
     model: str
-    address: str | None = None
-    logical_id: int | None = None
-    physical_id: int | None = None
+    address: Optional[str] = None
+    logical_id: Optional[int] = None
+    physical_id: Optional[int] = None
 
 
 def parse_info(text: str) -> list[Chip]:
@@ -65,7 +63,7 @@ def parse_mapping(text: str) -> list[Chip]:
     return chips
 
 
-def parse_board(text: str) -> str | None:
+def parse_board(text: str) -> Optional[str]:
     """Return the PCI address in `npu-smi info -t board`."""
     found = re.search(r"PCIe Bus Info[ \t]*:[ \t]*(\S+)", text)
     return normal_address(found[1]) if found else None

@@ -1,12 +1,10 @@
 """NVIDIA GPUs, numbered as CUDA numbers them under CUDA_DEVICE_ORDER=PCI_BUS_ID."""
 
-from __future__ import annotations
-
 import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Optional, Union
 
 from bindlaunch.errors import counted
 from bindlaunch.idlist import numbered, whole_number
@@ -26,10 +24,10 @@ RUNTIME = Runtime((VARIABLE,), (("CUDA_DEVICE_ORDER", "PCI_BUS_ID"),))
 
 
 class Gpu(NamedTuple):
-    address: str | None
-    uuid: str | None = None
-    model: str | None = None
-    minor: int | None = None
+    address: Optional[str]
+    uuid: Optional[str] = None
+    model: Optional[str] = None
+    minor: Optional[int] = None
     excluded: bool = False
     slices: tuple[str, ...] = ()  # the UUIDs of its MIG devices
 
@@ -168,7 +166,7 @@ def ask_nvml(source: Source) -> list[Gpu]:
     return sorted(gpus, key=lambda gpu: bus_order(gpu.address))
 
 
-def _visible(search: Search, gpus: list[Gpu], value: str | None) -> list[Device]:
+def _visible(search: Search, gpus: list[Gpu], value: Optional[str]) -> list[Device]:
     if value is None:
         # With MIG enabled, CUDA shows a process one slice and none of the whole GPUs.
         sliced = [uuid for gpu in gpus for uuid in gpu.slices]
@@ -196,7 +194,7 @@ def _visible(search: Search, gpus: list[Gpu], value: str | None) -> list[Device]
     return devices
 
 
-def _match(entry: str, gpus: list[Gpu]) -> tuple[int | str, Gpu, int] | None:
+def _match(entry: str, gpus: list[Gpu]) -> Optional[tuple[Union[int, str], Gpu, int]]:
     """Return a key that is equal for entries that name one device, its GPU, and its place among the GPU's slices."""
     uuids = [gpu.uuid for gpu in gpus]
     if entry.startswith("MIG-GPU-"):
