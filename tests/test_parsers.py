@@ -19,14 +19,17 @@ from bindlaunch.cli.parser import split_with_click
 from bindlaunch.cli.run import LAUNCH_OPTIONS, run_command
 from bindlaunch.cli.words import split_if_plain
 from bindlaunch.context.detect import detect
+from bindlaunch.context.hostfile import parse_hostfile
 from bindlaunch.context.hostlist import count_at, hosts
 from bindlaunch.context.model import Process
+from bindlaunch.context.platforms import find_pod
 from bindlaunch.errors import BindlaunchError
 from bindlaunch.idlist import format_ids, parse_ids, parse_mask
 from bindlaunch.jobs.jobfile import parse_job_file
 from bindlaunch.jobs.sweep.arguments import arguments, shell_line
 from bindlaunch.jobs.sweep.description import describe
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS
+from bindlaunch.planning.envfile import parse_env_file
 from bindlaunch.policies.mapfile import CPU_ARRAYS, parse_map
 from bindlaunch.report.machine import machine_matrix, machine_tree
 from bindlaunch.report.picture import picture
@@ -108,6 +111,14 @@ def test_lists_and_masks_round_trip(ids):
         (npu_smi.parse_mapping, ["NPU ID  Chip ID  Chip Logic ID  Chip Name\n0  0  0  Ascend 910\n0  1  -  Mcu"]),
         (npu_smi.parse_affinities, ["NPU0  CPU Affinity\nNPU0  X  0-23"]),
         (lambda text: used(source_from_xml(text, "f")), [XML.format(version="2.0")]),
+        (npu_smi.parse_processes, [npu_smi_info([(0, "0", 1)])]),
+        (lambda text: parse_hostfile(text, "f"), ["a slots=2 max_slots=4 # x\nuser@b.c:2\nb.c"]),
+        (lambda text: list(parse_env_file(text, "f")), ["# x\nexport A='b c'\nD = \"e\\n\" # f\nG="]),
+        (lambda text: find_pod({"SM_HOSTS": text, "SM_CURRENT_HOST": "b"}), ['["a", "b"]']),
+        (
+            lambda text: find_pod({"CLUSTER_SPEC": text}),
+            ['{"cluster": {"workerpool0": ["a:1"], "other": ["b:2"]}, "task": {"type": "workerpool0", "index": 0}}'],
+        ),
     ],
 )
 @given(data=st.data())

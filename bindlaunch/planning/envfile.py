@@ -15,9 +15,13 @@ MAX_FILE_MIB = 1
 
 
 def read_env_file(path: str) -> Iterator[tuple[str, str]]:
-    for entry in parse_stream(io.StringIO(read_text(path, "file of variables", MAX_FILE_MIB))):
-        text = entry.original.string
-        where = f"{path}, line {entry.original.line + text[: -len(text.lstrip())].count(chr(10))}"
+    return parse_env_file(read_text(path, "file of variables", MAX_FILE_MIB), path)
+
+
+def parse_env_file(text: str, path: str) -> Iterator[tuple[str, str]]:
+    for entry in parse_stream(io.StringIO(text)):
+        blank_lines = entry.original.string.removesuffix(entry.original.string.lstrip()).count("\n")
+        where = f"{path}, line {entry.original.line + blank_lines}"
         if entry.error or (entry.key and entry.value is None):  # the line is not quoted, as it may hold a secret
             raise InputError(f"{where}: this is not NAME=VALUE", remedy="correct it, or put # before it")
         try:
