@@ -221,6 +221,12 @@ def test_every_history_ends_in_time_with_each_attempt_cleared(history, on_failur
     assert job.done[-1][0] <= 100 + 1 + 30  # the limit, the leftovers' second and the grace
 
 
+def test_no_rank_has_failed_if_slurms_term_reaches_all_of_them_first():
+    deaths = [Exited(rank, 143, may_be_slurms_doing=True) for rank in (A, B)]
+    job = Replay((1, *deaths), (1.5, Signalled(SIGTERM, ranks_have_it=True), AllGone()), max_restarts=3)
+    assert [(failed, stopped) for _, _, failed, stopped in job.of(actions.EndAttempt)] == [(None, {A, B})]
+
+
 def test_a_rank_that_slurms_term_reaches_first_has_not_failed():
     history = (1, Exited(A, 143, may_be_slurms_doing=True)), (1.5, Signalled(SIGTERM, ranks_have_it=True))
     job = Replay(*history, (2, Exited(B, 143), AllGone()), max_restarts=3)

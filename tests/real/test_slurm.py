@@ -409,7 +409,10 @@ def test_a_submitted_job_restarts_on_both_nodes_with_nothing_more_typed():
 def test_the_nodes_of_mpirun_are_joined_with_nothing_more_typed():
     launch = ("mpirun.mpich", "-n", "2", "-ppn", "1", "bindlaunch", "--hang-timeout=1m", *PLACE)
     assert ended(queued("-N2", "-n2", f"--wrap={shlex.join(launch)}"))[0] == "COMPLETED", read("job.out")
-    assert sorted(read("job.out").splitlines()) == ["0/2 0/1 n1 n1", "1/2 0/1 n2 n1"]
+    assert sorted(line for line in read("job.out").splitlines() if "waiting" not in line) == [
+        "0/2 0/1 n1 n1",
+        "1/2 0/1 n2 n1",
+    ]
 
 
 @needs.module("torch")

@@ -22,11 +22,15 @@ class Attempt:
         self.helpers: set[str] = set()
         self.succeeded: set[str] = set()
         self.stopped: set[str] = set()  # on purpose, so however they end is no failure
-        self.failure: events.Exited | None = None  # the first
+        self.failures: list[events.Exited] = []
         self.lacks_culprit = False
         self.refusal: events.Refused | None = None
         self.stuck: Message | None = None
         self.all_gone = True
+
+    @property
+    def failure(self) -> events.Exited | None:
+        return next((each for each in self.failures if each.rank not in self.stopped), None)
 
 
 class JobState:
@@ -85,8 +89,8 @@ class JobState:
             attempt.succeeded.add(event.rank)
         elif self.told_to_stop():
             attempt.stopped.add(event.rank)
-        elif not attempt.failure and event.rank not in attempt.stopped:
-            attempt.failure = event
+        else:
+            attempt.failures.append(event)
 
     def _signalled(self, event: events.Signalled) -> list[actions.Action]:
         number = event.number
@@ -105,9 +109,8 @@ class JobState:
         return []
 
     def _stopped_by_slurm(self, number: int) -> list[actions.Action]:
-        """Its signal often reaches a rank before us, and that rank's end is then no failure."""
+        """Its signal often reaches ranks before us, and their end is then no failure."""
         attempt = self.attempt
         if attempt.failure and attempt.failure.status == 128 + number:
-            attempt.stopped.add(attempt.failure.rank)
-            attempt.failure = None
+            attempt.stopped.update(each.rank for each in attempt.failures)
         return [actions.Say(remark(f"stopped by Slurm; stopping on {signal_name(number)}"))]
