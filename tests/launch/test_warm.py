@@ -77,7 +77,7 @@ def another_python(name):
         (["-m", "sees"], ("--ulimit", "nofile=200", "--threads", 3, "--cpu", "off", "--mem", "off")),
         ([sys.executable, "-W", "error", "-OXutf8", "sees.py"], ("--stdin-rank", 1, "--local-rank-arg", "dash")),
         another_python("supported-python3.9"),
-        another_python("supported-python3.13"),
+        another_python("supported-python3.14"),
     ],
 )
 def test_a_rank_sees_the_same_as_a_cold_one(target, options):
