@@ -391,6 +391,17 @@ def test_one_parent_serves_all_trials_and_they_fail_as_cold_ones_do(jobs):
     assert [sorted(re.findall(r"(?m)^\[(\d)\] loss", log)) for log in logs] == [["0", "1"]] * 4
 
 
+def test_one_trial_can_be_stopped_through_the_process_that_the_sweep_takes_for_its_supervisor(jobs):
+    write("grid.yaml", "hyperparameters: {a: [1]}\n")
+    write("train.py", f"{NOTE_THE_PARENT}\nimport signal; signal.pause()")
+    launcher = jobs.start("sweep", "grid.yaml", "--warm", "train.py")
+    (importer,) = wait_for(lambda: read("noted").endswith("\n") and importers())
+    (stand_in,) = (each for each in psutil.Process(launcher.pid).children() if each.pid != int(importer))
+    stand_in.terminate()
+    launcher.wait(60)
+    assert "stopping on SIGTERM" in read(next(Path().glob("grid.sweep/*/attempt-1.log")))
+
+
 def test_a_sweep_goes_on_cold_if_its_parent_dies(jobs):
     write("grid.yaml", "hyperparameters: {a: [1, 2, 3]}\n")
     killing = "import psutil\nif library.PID != os.getpid(): (p := psutil.Process(library.PID)).kill(); p.wait()"

@@ -24,7 +24,7 @@ from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.command import inherited_environment
 from bindlaunch.launch.process.limits import lowering_calls
-from bindlaunch.launch.process.signalling import KILL_ROUND_S
+from bindlaunch.launch.process.signalling import KILL_ROUND_S, signal_each
 from bindlaunch.launch.supervise.oom import OomWatch
 from bindlaunch.launch.supervise.supervisor import Supervisor
 from bindlaunch.launch.warm.kinds import Kind, kind_of
@@ -79,6 +79,9 @@ class StandIn:
 
     def run(self) -> int:
         if self._found and (link := self._hand_over(*self._found)):
+            real = list(filter(None, [processes.describe(self._pid)]))
+            signal.signal(signal.SIGTERM, lambda number, _: signal_each(real, number))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # by which a sweep stops one trial early
             with link:
                 if not (result := receive(link)[0]):
                     self._die_with_it()
