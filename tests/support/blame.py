@@ -46,7 +46,8 @@ def by_torchrun(kind, timeout_s):
 
 def out_of_memory(launcher):
     """Return what `by_LAUNCHER` does for a job that outgrows its cgroup, which a guest's own kernel provides."""
-    limit = "cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; mkdir job; echo 1200M >job/memory.max"
+    limit = "mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup; echo +memory >cgroup.subtree_control; "
+    limit += "mkdir job; echo 1200M >job/memory.max"
     arguments = "'oom'" if launcher == "bindlaunch" else "'oom', 1800"
     code = f"import json; from tests.support.blame import *; print(json.dumps(by_{launcher}({arguments})))"
     script = f'({limit}; echo $$ >job/cgroup.procs) && PYTHONPATH="$0" exec "$@"'
