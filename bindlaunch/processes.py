@@ -89,8 +89,12 @@ def descendants(root: int, spared: Collection[int] = ()) -> list[Process]:
         born = children(parent) if family is None else family.pop(parent, [])
         found += [process for process in born if process.pid not in spared]
         parents += [process.pid for process in born if process.pid not in spared]
-    # A process whose first thread has ended looks like a zombie while its other threads run on.
-    return [process for process in found if process.state != "Z" or len(threads(process.pid)) > 1]
+    return list(filter(is_alive, found))
+
+
+def is_alive(process: Process) -> bool:
+    """A process whose first thread has ended looks like a zombie while its other threads run on."""
+    return process.state != "Z" or len(threads(process.pid)) > 1
 
 
 def threads(pid: int) -> list[int]:

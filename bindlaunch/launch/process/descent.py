@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Collection
 from signal import SIGCONT, SIGTERM
 
+from bindlaunch import processes
 from bindlaunch.launch.process.listeners import catches, first_to_stop, ignores
 from bindlaunch.launch.process.signalling import signal_each
 from bindlaunch.processes import Process
@@ -36,16 +37,17 @@ class Descent:
         everyone = self._descendants()
         orphans = [each for each in everyone if each.parent == os.getpid() and not self._was_asked(each)]
         # One that ignores TERM, as multiprocessing's resource tracker does, may be waiting for the rest to end.
-        busy = {
-            each.group
-            for each in everyone
-            if self._was_asked(each) and (each.pid in self._groups or not ignores(each, SIGTERM))
-        }
+        busy = {each.group for each in self._still_ending() if each.pid in self._groups or not ignores(each, SIGTERM)}
         free = [each for each in orphans if each.group in self._groups and each.group not in busy]
         for orphan in free or (() if busy else orphans):
             self._ask(orphan, SIGTERM)
         if free and all(ignores(each, SIGTERM) for each in free):
             self.go_on()
+
+    def _still_ending(self) -> list[Process]:
+        """Each is looked up by itself: a walk down the tree misses a process whose parent dies meanwhile."""
+        found = filter(None, (processes.describe(pid) for pid, _ in self._asked))
+        return [each for each in found if self._was_asked(each) and processes.is_alive(each)]
 
     def _ask(self, top: Process, number: int) -> None:
         for process, chosen in first_to_stop(top, number).items():
