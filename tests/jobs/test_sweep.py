@@ -124,6 +124,7 @@ def test_an_interrupted_trial_is_done_again_without_using_a_retry_and_a_double_r
 
 @needs.module("torch")
 @needs.namespaces
+@pytest.mark.long
 def test_a_real_sweep_is_killed_halfway_extended_and_finished(jobs):
     text = (
         f"command: {TRAIN}\ndefault_parameters: {{steps: 50}}\nsweep: {{parallel: 1}}\nhyperparameters:\n  lr: [%s]\n"

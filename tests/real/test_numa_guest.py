@@ -1,4 +1,4 @@
-"""A real kernel on an emulated machine confirms the binding. One boot runs every scenario of this file.
+"""A real kernel on an emulated machine confirms the binding. One boot runs all the scenarios that are selected.
 
 Node N of 0-3 has CPUs 4N to 4N+3, of which neighbours share a core, and a stand-in GPU and adapter; node 4 has no CPUs.
 """
@@ -58,7 +58,8 @@ def scenarios(*rows, names=()):
 
 
 @pytest.fixture(scope="module")
-def guest(tmp_path_factory):
+def guest(tmp_path_factory, request):
+    chosen = {item.callspec.params["result"] for item in request.session.items if item.path == request.path}
     folder = tmp_path_factory.mktemp("guest")
     for name, text in FILES.items():
         write(folder / "bin" / name, f"#!/bin/sh\n{text}\n", 0o755)
@@ -72,6 +73,7 @@ def guest(tmp_path_factory):
     script += [
         f"timeout 200 bash -c {shlex.quote(line)} >{n}.out 2>{n}.err; echo $? >{n}.status"
         for line, n in SCENARIOS.items()
+        if line in chosen
     ]
     settings = {"NUMA_GUEST_ACCEL": "nvidia", "NUMA_GUEST_HCA": "mlx5", "NUMA_GUEST_TIMEOUT": "900"}
     output(
@@ -112,6 +114,7 @@ REVERSED = "CUDA_VISIBLE_DEVICES=3,2,1,0"
     (f"{REVERSED} mpirun.openmpi -n 2 bindlaunch exec cpus", ["12-15", "8-11"]),
     names=["expected"],
 )
+@pytest.mark.long
 def test_the_kernel_confirms_the_cpus(result, expected):
     assert result.ranks == expected
 
@@ -162,6 +165,7 @@ HOLDER = "env RANK=0 LOCAL_RANK=0 LOCAL_WORLD_SIZE=1"
     (f"audit {HOLDER} UCX_NET_DEVICES=mlx5_3:1 numactl -C 8-11 hold", ["far-from-device", "far-from-adapter"], "far"),
     names=["kinds", "distance"],
 )
+@pytest.mark.long
 def test_check_sees_distance_and_remote_memory(result, kinds, distance):
     audit = json.loads(result.out)
     assert ([finding["kind"] for finding in audit["findings"]], audit["ranks"][0]["device"]["distance"]) == (
@@ -206,6 +210,7 @@ BURN = (
 
 
 @scenarios((f"audit {HOLDER} CUDA_VISIBLE_DEVICES= sh -c {shlex.quote(BURN)}",))
+@pytest.mark.long
 def test_check_sees_throttling(result):
     assert [finding["kind"] for finding in json.loads(result.out)["findings"]] == ["throttled"]
 
@@ -217,6 +222,7 @@ MOVED = (
 
 
 @scenarios((f"numactl -m 0 {sys.executable} -c {shlex.quote(MOVED)}",))
+@pytest.mark.long
 def test_bind_moves_the_pages_that_exist_already(result):
     assert re.findall(r" N(\d)=", result.ranks[0]) == ["3"]
 
@@ -229,6 +235,7 @@ PINNED = (
 
 
 @scenarios((f"{IN_SLURM}; {PINNED}; status=$?; {SLURM_UP} stop /tmp/slurm; exit $status",))
+@pytest.mark.long
 def test_tasks_that_slurm_pinned_far_from_their_devices_end_up_next_to_them(result):
     assert "before 0x00FF,0xFF00 0-7" in result.err
     assert result.ranks == ["12-15", "0-3"]
@@ -241,5 +248,6 @@ AS_NPUS = (
 
 
 @scenarios((f"{AS_NPUS}; bindlaunch --nproc-per-node auto cpus",))  # last, as it changes the stand-ins
+@pytest.mark.long
 def test_each_rank_is_beside_its_npu_in_npu_smis_order(result):
     assert result.ranks == ["8-11", "0-3", "12-15", "4-7"]

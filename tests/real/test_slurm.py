@@ -397,6 +397,7 @@ def test_a_job_that_slurm_ends_is_no_failure_and_is_not_restarted(nodes):
 
 
 @needs.module("torch")
+@pytest.mark.long
 def test_a_submitted_job_restarts_on_both_nodes_with_nothing_more_typed():
     script = "echo $TORCHELASTIC_RESTART_COUNT $RANK $(uname -n) >> seen; until [ $(wc -l < seen) -gt 1 ]; do :; done; "
     script += "[ $TORCHELASTIC_RESTART_COUNT$RANK != 01 ]"
@@ -416,6 +417,7 @@ def test_the_nodes_of_mpirun_are_joined_with_nothing_more_typed():
 
 
 @needs.module("torch")
+@pytest.mark.long
 def test_a_range_under_srun_goes_on_without_a_launcher_that_is_killed():
     rank = "echo $PPID > up.$TORCHELASTIC_RESTART_COUNT.$RANK; [ $WORLD_SIZE = 1 ] || exec sleep 600"
     job = output(run("submit", "--nnodes", "1:2", "--time", "5m", "sh", "-c", rank)).split()[-1]
