@@ -68,6 +68,7 @@ def ended(job):
     ("launch", "ranks"),
     [(("srun", "-N2", "-n3", "bindlaunch", "exec"), 3), ((*A_TASK_A_NODE, "bindlaunch", "--nproc_per_node=2"), 4)],
 )
+@pytest.mark.long
 def test_the_example_trains_across_two_nodes_with_no_address_typed(launch, ranks):
     assert_trained(output(call(*launch, TRAIN, "--steps", 40)), ranks)
 
@@ -151,6 +152,7 @@ def test_a_signal_from_slurm_reaches_each_rank_once(jobs):
 
 
 @needs.module("torch")
+@pytest.mark.long
 def test_ranks_checkpoint_on_the_preemption_signal_and_the_requeued_job_resumes():
     job = queued(SCRIPTS / "preemptible.sbatch", TRAIN, "--steps", 10**7, "--checkpoint", "state.pt")
     wait_for(lambda: read("job.out").count(": training") == 2, 2 * PATIENCE_S)

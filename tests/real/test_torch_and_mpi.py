@@ -64,6 +64,7 @@ def test_the_example_trains_on_every_gpu():
 
 
 @needs.module("torch")
+@pytest.mark.long
 def test_the_example_trains_under_torchrun():
     assert_trained(
         output(privately(*TORCHRUN, "--no-python", *BINDLAUNCH, "exec", TRAIN, env={"CUDA_VISIBLE_DEVICES": ""})), 2
@@ -83,6 +84,7 @@ def test_check_finds_the_ranks_of_torchrun_and_that_they_share_cores(jobs):
 
 @needs.module("torch")
 @needs.two_cpus
+@pytest.mark.long
 def test_bind_in_processes_that_torch_spawned():
     script = """
         import os, bindlaunch, torch, torch.multiprocessing
