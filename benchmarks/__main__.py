@@ -197,9 +197,9 @@ def main() -> None:
     os.environ.pop("PYTHONUNBUFFERED", None)
     print(f"{len(os.sched_getaffinity(0))} CPUs, {platform.machine()}, Python {platform.python_version()}; medians")
     with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
         os.environ["TMPDIR"] = folder
         for name in names:
+            os.chdir(tempfile.mkdtemp(dir=folder))  # or one would find another's files
             known[name]()
 
 
