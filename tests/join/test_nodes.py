@@ -131,6 +131,7 @@ def test_a_range_grows_holds_a_spare_and_shrinks(nodes):
     assert statuses([first, second, spare]) == [0, 125, 143]
 
 
+@pytest.mark.long
 def test_a_wait_ends_on_term_or_in_time_and_a_node_of_another_job_is_refused(nodes):
     words = ("--nnodes", 3, *STATIC, "--join", "on", "--node-rank")
     alone = nodes.start(1, *words, 1, "--join-timeout", 1, "true")
@@ -164,6 +165,7 @@ def test_without_torch_a_job_that_needs_it_is_refused_and_a_quiet_node_goes_on_a
     assert done.returncode == 0 and "goes on alone" in done.stderr and "--hang-timeout is off" in done.stderr
 
 
+@pytest.mark.long
 def test_ddp_resumes_after_a_kill_on_the_second_node_and_ends_with_the_same_weights(nodes):
     script = (sys.executable, ROOT / "tests/support/resuming_job.py")
     launchers = nodes.numbered(2, "--max-restarts", 1, "--label", *script, is_preloaded=False)
@@ -225,6 +227,7 @@ def test_why_finds_the_culprit_among_the_records_of_nodes_that_were_not_joined(n
     assert "cause: rank 1 on n1 raised ValueError: bad batch" in output(run("why", "logs"))
 
 
+@pytest.mark.long
 def test_a_sender_that_died_with_its_number_drawn_holds_nobody_up(nodes):
     code = f"import torch.distributed as d; d.TCPStore('{FIRST}', 29500).add('bindlaunch/coordinator/', 1)"
     launchers = nodes.numbered(2, "--join", "on", *RANK)

@@ -64,6 +64,7 @@ def test_a_workers_own_visibility_variable_counts():
 
 
 @needs.module("torch")
+@pytest.mark.long
 def test_mp_spawn_binds_by_its_index_and_the_parent_stays_free():
     assert lines(run(*on(two_cores()), FOLLOWED, "fork", "forkserver", "spawn")) == [
         *(f"{method} {index} [{index}] " for method in ("fork", "forkserver") for index in (0, 1)),

@@ -44,7 +44,7 @@ def sources(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("python", [OLDEST, NEWEST])
+@pytest.mark.parametrize("python", [OLDEST, pytest.param(*NEWEST.values, marks=[*NEWEST.marks, pytest.mark.long])])
 def test_each_form_installs_and_the_main_job_runs(sources, python):
     output(call(os.path.realpath(shutil.which(python)), "-m", "venv", "env"))
     write("grid.yaml", "hyperparameters: {a: [1, 2]}")

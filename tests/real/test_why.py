@@ -46,6 +46,7 @@ def test_the_rank_that_the_kernel_killed_is_named():
 
 
 @TORCH
+@pytest.mark.long
 def test_torchs_own_flight_recorder_dumps_are_read(jobs):
     script = """
         import os, time, torch, torch.distributed as dist
