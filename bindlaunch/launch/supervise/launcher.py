@@ -92,13 +92,13 @@ class Launcher:
             for descriptor in (tell, *self._pipes.values()):
                 os.close(descriptor)
             os.setsid()
-            if series:
-                _supervise(lambda: series.stand_in(plan, supervision, listen, self._oom), output, on_end)
-            _supervise(
-                lambda: supervisor(plan, supervision, listen, self._oom, record, on_start, self._parents(supervision)),
-                output,
-                on_end,
-            )
+
+            def create() -> Supervisor | StandIn:
+                if series:
+                    return series.stand_in(plan, supervision, listen, self._oom)
+                return supervisor(plan, supervision, listen, self._oom, record, on_start, self._parents(supervision))
+
+            _supervise(create, output, on_end)
         os.close(listen)
         os.set_blocking(tell, False)
         self._pipes[pid] = tell
