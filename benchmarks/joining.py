@@ -26,7 +26,7 @@ from bindlaunch.launch.join.link import HELPER
 from bindlaunch.launch.join.meeting import Patience
 from bindlaunch.launch.supervise.decisions import FIRST_BACK_OFF_S
 from bindlaunch.launch.verdict import Ending
-from bindlaunch.planning.reserve import claim_port
+from bindlaunch.planning.network import claim_port
 
 LAUNCHERS = {"bindlaunch": BINDLAUNCH, "torchrun": [sys.executable, "-m", "torch.distributed.run"]}
 # Like a rank in a collective, it fails when its peer dies. Without that, torchrun's other node would never notice.

@@ -18,9 +18,10 @@ from bindlaunch.notes import warning
 from bindlaunch.options import values
 from bindlaunch.options.launch import Nodes
 from bindlaunch.planning.launch import Launch
+from bindlaunch.planning.network import claim_port, resolved
 from bindlaunch.planning.observe import Observed
 from bindlaunch.planning.plan import plan, renumbered
-from bindlaunch.planning.reserve import claim_port, reserve, resolved
+from bindlaunch.planning.reserve import reserve
 from bindlaunch.planning.target import interpreter
 from bindlaunch.policies.plan import Plan
 

@@ -25,7 +25,8 @@ from bindlaunch.launch.supervise.launcher import Launcher
 from bindlaunch.messages import say
 from bindlaunch.options.jobs import MAX_TRIALS
 from bindlaunch.planning.host import usable_topology
-from bindlaunch.planning.reserve import claim_port, reserve
+from bindlaunch.planning.network import claim_port
+from bindlaunch.planning.reserve import reserve
 from bindlaunch.policies.slots import Slot
 from bindlaunch.userfile import new_folder, os_errors
 
