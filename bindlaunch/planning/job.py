@@ -32,7 +32,10 @@ def number_job(observed: Observed, notes: Notes) -> tuple[Job, Task | None]:
     local_ranks = [own.local_rank] if own else range(len(job.ranks))
     check_supervision(options.supervision, len(job.ranks), job.world_size > len(local_ranks) and not job.is_joined)
     if (wrapped := options.program.wrap_ranks) and min(wrapped) >= job.world_size and job.size_is_known:
-        raise InputError(f"--wrap-ranks {format_ids(wrapped)}: the ranks are {format_ids(range(job.world_size))}")
+        raise InputError(
+            f"--wrap-ranks {format_ids(wrapped)} names no rank of this job",
+            remedy=f"choose from {format_ids(range(job.world_size))}",
+        )
     for policy in (options.placement.cpu, options.placement.mem):
         if isinstance(policy, BindMap):
             require_entries(policy, local_ranks)

@@ -12,6 +12,7 @@ from bindlaunch.launch.process.programs import NOT_EXECUTABLE, NOT_FOUND, candid
 from bindlaunch.options.launch import Folders, LaunchOptions, Program
 
 SCRIPT_ENDINGS = (".py", ".pyc", ".pyz")
+TYPESET_DASHES = ("\u2013", "\u2014", "\u2212")  # en, em, minus
 # pipx and uv mark the environments that they make for one tool. PyTorch is not in those.
 TOOL_MARKERS = ("pipx_metadata.json", "uv-receipt.toml")
 
@@ -128,5 +129,9 @@ def _why_it_cannot_run(name: str, found: Optional[str]) -> LaunchError:
     if found:
         remedy = "use chmod +x, or name its interpreter"
         return LaunchError(f"cannot run {name}: it is not executable", NOT_EXECUTABLE, remedy=remedy)
-    remedy = f"write ./{name} for the file in this folder" if os.path.isfile(name) else "check its name and PATH"
+    remedy = "check its name and PATH"
+    if os.path.isfile(name):
+        remedy = f"write ./{name} for the file in this folder"
+    elif name.startswith(TYPESET_DASHES):
+        remedy = "if it is an option that was pasted from a document, type two plain hyphens for its long dash"
     return LaunchError(f"cannot find the program {name or repr(name)}", NOT_FOUND, remedy=remedy)

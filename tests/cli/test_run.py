@@ -158,6 +158,7 @@ def test_files_of_the_job_do_not_shadow_our_imports():
         (("--nnodes", 2, "--rdzv-backend", "c10d", "--rdzv-endpoint", "h", "--join=off", "true"), 125, "--node-rank"),
         (("missing.py",), 127, "missing.py"),
         (("no-such-program",), 127, "PATH"),
+        (("\N{EN DASH}nproc_per_node", 2, "true"), 127, "two plain hyphens"),
         (("plna",), 127, "did you mean plan?"),
         (("exec", "no-such-program"), 127, "PATH"),
         (("/etc/passwd",), 126, "chmod"),

@@ -56,7 +56,7 @@ def test_only_the_chosen_ranks_are_wrapped_and_the_wrapper_is_bound():
         (["--wrap", "nsys > log"], 125, "no shell"),
         (["--wrap", "no-such-profiler"], 127, "no-such-profiler"),
         (["--wrap-ranks", "0"], 125, "add --wrap"),
-        (["--wrap", "env", "--wrap-ranks", "2"], 125, "the ranks are 0-1"),
+        (["--wrap", "env", "--wrap-ranks", "2"], 125, "choose from 0-1"),
     ],
 )
 def test_mistakes(options, status, cause):
