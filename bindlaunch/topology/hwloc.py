@@ -23,11 +23,14 @@ SPEED_MEASURES = {"LinuxCapacity": "cpu_capacity", "FrequencyMaxMHz": "cpufreq/c
 
 
 def source_from_xml(text: str, path: str) -> Source:
+    remedy = "write it again with `lstopo --of xml`"
     try:
         if "<!ENTITY" in text or text.count("<object") > MAX_OBJECTS:
             raise InputError(f"it defines entities, or more than {MAX_OBJECTS} objects")
         root = fromstring(re.sub(r"^\s*<\?xml[^>]*>", "", text))
         machine = root.find("object")
+        if root.tag == "system":
+            remedy = "give NCCL's XML to --locality"
         if root.tag != "topology" or machine is None:
             raise InputError("it has no <topology> with a machine in it")
         if root.get("version", "1").partition(".")[0] not in ("1", "2", "3"):
@@ -37,9 +40,7 @@ def source_from_xml(text: str, path: str) -> Source:
         cause = f"an object lacks {error}"
     except (InputError, ParseError, ValueError, OverflowError) as error:
         cause = str(error)
-    raise InputError(
-        f"{path} is not hwloc XML that can be used: {cause}", remedy="write it again with `lstopo --of xml`"
-    )
+    raise InputError(f"{path} is not hwloc XML that can be used: {cause}", remedy=remedy)
 
 
 def _cpus(element: Element) -> frozenset[int]:

@@ -61,7 +61,7 @@ def _top(source: Source, path: str) -> str:
     if source.is_folder("sys"):
         return ""
     if len(tops) != 1:
-        raise InputError(f"{path} holds {'several machines' if tops else 'no sys/ folder'}", remedy=f"{WAY_OUT}")
+        raise InputError(f"{path} holds {'several machines' if tops else 'no sys/ folder'}", remedy=WAY_OUT)
     return tops[0]
 
 
@@ -100,7 +100,7 @@ class _Metered(io.RawIOBase):
             raise InputError(
                 f"{self._path} unpacks to more than {MAX_UNPACKED_MIB} MiB, or has a file of more than "
                 f"{2 * MAX_FILE_BYTES // MIB} MiB",
-                remedy=f"{WAY_OUT}",
+                remedy=WAY_OUT,
             )
 
 
@@ -116,7 +116,7 @@ def _unpack(stream: IO[bytes] | io.BufferedIOBase, path: str) -> Source:
                 metered.since_member = 0
                 metered.expect(member.size)
                 if count >= MAX_MEMBERS:
-                    raise InputError(f"{path} has more than {MAX_MEMBERS} files", remedy=f"{WAY_OUT}")
+                    raise InputError(f"{path} has more than {MAX_MEMBERS} files", remedy=WAY_OUT)
                 name = _inside(member.name, path)
                 if member.issym():
                     _inside(posixpath.join(posixpath.dirname(name), member.linkname), path, name)
@@ -133,9 +133,7 @@ def _unpack(stream: IO[bytes] | io.BufferedIOBase, path: str) -> Source:
     except (InputError, MemoryError):
         raise
     except Exception as error:  # each decompressor has exceptions of its own
-        raise InputError(
-            f"{path} is cut short, damaged or no topology at all ({error})", remedy=f"{WAY_OUT}"
-        ) from error
+        raise InputError(f"{path} is cut short, damaged or no topology at all ({error})", remedy=WAY_OUT) from error
     top = _top(MemorySource(files, links, folders), path)
     prefix = f"{top}/" if top else ""
     return MemorySource(
@@ -148,5 +146,5 @@ def _unpack(stream: IO[bytes] | io.BufferedIOBase, path: str) -> Source:
 def _inside(name: str, path: str, link: str | None = None) -> str:
     normal = posixpath.normpath(name)
     if normal.startswith(("/", "../")) or normal == ".." or len(name) > MAX_PATH_LENGTH:
-        raise InputError(f"{path}: {excerpt(link or name)} points outside the archive", remedy=f"{WAY_OUT}")
+        raise InputError(f"{path}: {excerpt(link or name)} points outside the archive", remedy=WAY_OUT)
     return "" if normal == "." else normal

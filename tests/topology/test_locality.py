@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import re
 from pathlib import Path
 
 import pytest
@@ -77,8 +78,11 @@ def old_names(text):
         f"$ nvidia-smi topo -m\n{MATRIX.expandtabs()}".replace("\x1b", "").replace("\n", "\r\n").encode("utf-8-sig"),
         MATRIX.replace("PXB\tNODE", "PXBNODE").replace("\t", "\xa0").encode(),
         old_names(MATRIX).encode(),
+        f"Dell XE9680\n{MATRIX}".encode(),
+        MATRIX.replace("12-15\t1", "12-15\t0").replace("8-11\t0", "8-11\t3").encode(),
+        re.sub(r'numaid="(.)"( affinity="\S*")?', r'numaid="\1" affinity="f"', XML.replace('"7"', '"1"')).encode(),
     ],
-    ids=["xml", "windows", "matrix", "pasted", "from a web page", "old driver"],
+    ids=["xml", "windows", "matrix", "pasted", "from a web page", "old driver", "titled", "other nodes", "one mask"],
 )
 def test_a_named_file_gives_nodes_and_switches_and_a_capture_keeps_them(content):
     Path("file").write_bytes(content)
@@ -137,10 +141,11 @@ def test_with_no_file_nvml_is_asked_for_the_nodes(monkeypatch):
         (XML.replace("0000f0f0", "0-7"), "not a hexadecimal mask"),
         ('<!DOCTYPE a [<!ENTITY b "c">]><system/>', "entities"),
         ("<system><cpu>" + '<pci busid="0:0.0">' * 5000 + "</pci>" * 5000 + "</cpu></system>", "nest more than 32"),
-        ("<system>" + "<cpu/>" * 50_000 + "</system>", "more than 20000 elements"),
+        ("<system>" + "<cpu/>" * 20_000 + "</system>", "more than 20000 elements"),
         ("GPU0 X 0-3", "it has 1 GPU, and this machine has 4"),
-        (MATRIX.replace("NV4\t X \tSYS\tSYS\tPIX", "NV4\t X \nSYS\tSYS\tPIX"), "row GPU3 is not as long"),
-        ("".join(f"GPU{number} X\n" for number in range(300)), "at most 256 rows"),
+        (MATRIX.replace("NV4\t X \tSYS\tSYS\tPIX", "NV4\t X \nSYS\tSYS\tPIX"), "row 'GPU3' is not as long"),
+        ("".join(f"GPU{number} X\n" for number in range(300)), "more than 256 rows"),
+        (MATRIX.partition("Legend")[0], "which adapter NIC0 is"),
         ("a shopping list", "neither XML nor a matrix"),
         ("", "empty"),
     ],
@@ -156,6 +161,17 @@ def test_a_bad_file_is_refused_if_named_and_else_said(text, cause):
 def test_a_file_beyond_the_limit_is_not_parsed():
     with pytest.raises(InputError, match="larger than 4 MiB"):
         cloud().probe(locality=write("big", "x" * 5_000_000))
+    assert "larger than 4 MiB" in cloud().having({DEFAULT_TOPOLOGY: "x" * 5_000_000}).probe().notes[0]
+
+
+def test_a_named_file_that_leaves_devices_on_no_node_gets_a_warning():
+    topology = cloud().probe(locality=write("t.xml", XML.replace('numaid="0"', 'numaid="5"')))
+    assert "t.xml puts 0000:03:00.0, 0000:04:00.0 on none of" in plan_on(topology, 4).warnings[0]
+
+
+def test_nccls_file_is_not_taken_for_a_topology():
+    with pytest.raises(InputError, match="give NCCL's XML to --locality"):
+        open_source(str(write("t.xml", XML)))
 
 
 @st.composite
@@ -199,7 +215,7 @@ def test_the_xml_and_the_matrix_of_one_machine_agree(switches):
             else "SYS"
         )
 
-    rows = (f"{one} {' '.join(cell(one, other) for other in on)} 0-15 {on[one] // 2}\n" for one in on)
+    rows = (f"{one} {' '.join(cell(one, other) for other in on)} N/A {on[one] // 2}\n" for one in on)
     by_xml = cloud().probe(locality=write("xml", f"<system>{''.join(cpus)}</system>"))
     by_matrix = cloud().probe(locality=write("matrix", "CPU Affinity NUMA Affinity\n" + "".join(rows)))
     for topology in (by_xml, by_matrix):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Mapping
 
-from bindlaunch.errors import InputError
+from bindlaunch.errors import InputError, abridged
 from bindlaunch.notes import Message, remark, warning
 from bindlaunch.topology.locality.hints import STORED, Hints, from_stored
 from bindlaunch.topology.model import Accelerators, Location, Topology
@@ -15,7 +14,7 @@ from bindlaunch.topology.pci import PciTree
 from bindlaunch.topology.source import Source
 from bindlaunch.topology.tools import ToolError
 from bindlaunch.topology.vendors import BY_NAME
-from bindlaunch.userfile import read_text
+from bindlaunch.userfile import MIB, read_text
 
 MAX_FILE_MIB = 4
 WAY_OUT = "--locality takes NCCL's topology XML, or the text of `nvidia-smi topo -m`, of this kind of machine"
@@ -25,29 +24,41 @@ def with_locality(
     topology: Topology, source: Source, pci: PciTree, env: Mapping[str, str], path: str | None
 ) -> Topology:
     """Take the first that there is of the user's file, what a capture has kept, NCCL's file and the vendor's word."""
-    found = _first(topology)
     if path:
-        text = read_text(path, "locality file", MAX_FILE_MIB)
-        try:
-            filled = _filled(topology, _parsed(text, topology, pci), path)
-        except InputError as error:
-            raise InputError(f"--locality {path} cannot be used: {error}", remedy=WAY_OUT) from None
-        return filled if filled != topology else _noted(topology, remark(f"{path} adds nothing to what sysfs says"))
+        return _with_named_file(topology, pci, path)
     if kept := source.read(STORED):
         return _filled(topology, from_stored(kept), "kept by the capture")
-    lacks_nodes = pci.has_several_nodes and any(card.node is None for card in found.cards)
-    if (lacks_nodes or not _shows_switches(topology)) and (file := topology_file(source, env)):
+    strays = _strays(topology, pci)
+    if (strays or not _shows_switches(topology)) and (file := topology_file(source, env)):
         try:
-            return _filled(topology, _parsed(source.read(file), topology, pci), os.path.join("/", file))
+            return _filled(topology, _parsed(source.read(file), topology, pci), f"/{file}")
         except InputError as error:
-            topology = _noted(topology, warning(f"NCCL's topology file /{file} is ignored: {error}"))
-    if lacks_nodes and (ask := BY_NAME[found.vendor].near_nodes):
+            text = f"NCCL's topology file /{file} is ignored: {error}"
+            topology = _noted(topology, warning(text, remedy="name a right one with --locality"))
+    if strays and (ask := BY_NAME[_first(topology).vendor].near_nodes):
         with contextlib.suppress(ToolError):  # the plan says that the places are unknown
             with_cpus = topology.sockets_by_node().keys()
             near = {address: nodes & with_cpus for address, nodes in ask(source).items()}
             places = {address: Location(address, min(nodes)) for address, nodes in near.items() if len(nodes) == 1}
             return _filled(topology, Hints("the driver", places), "asked through its library")
     return topology
+
+
+def _with_named_file(topology: Topology, pci: PciTree, path: str) -> Topology:
+    text = read_text(path, "locality file", MAX_FILE_MIB)
+    try:
+        filled = _filled(topology, _parsed(text, topology, pci), path)
+    except InputError as error:
+        raise InputError(f"--locality {path} cannot be used: {error}", remedy=WAY_OUT) from None
+    if strays := _strays(filled, pci):
+        text = f"--locality {path} puts {abridged(strays)} on none of this machine's NUMA nodes"
+        return _noted(filled, warning(text, remedy="is it whole, and of this kind of machine?"))
+    return filled if filled != topology else _noted(topology, remark(f"{path} adds nothing to what sysfs says"))
+
+
+def _strays(topology: Topology, pci: PciTree) -> list[str]:
+    """Return the addresses of the cards whose NUMA node is unknown, if there is a choice."""
+    return [card.pci for card in _first(topology).cards if card.pci and card.node is None and pci.has_several_nodes]
 
 
 def _first(topology: Topology) -> Accelerators:
@@ -65,6 +76,8 @@ def _parsed(text: str | None, topology: Topology, pci: PciTree) -> Hints:
 
     if not text:
         raise InputError("it is empty or cannot be read")
+    if len(text) > MAX_FILE_MIB * MIB:
+        raise InputError(f"it is larger than {MAX_FILE_MIB} MiB")
     found = _first(topology)
     hints = from_xml(text, pci) if text.lstrip().startswith("<") else from_matrix(text, found, topology.nics, pci)
     if not any(_hint(hints, place) for place in found.cards or [nic.location for nic in topology.nics]):

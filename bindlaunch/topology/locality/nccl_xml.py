@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, ParseError, fromstring
 
@@ -17,7 +18,7 @@ MAX_DEPTH = 32
 
 
 def from_xml(text: str, pci: PciTree) -> Hints:
-    if "<!ENTITY" in text or text.count("<") > 2 * MAX_ELEMENTS:
+    if "<!ENTITY" in text or text.count("<") - text.count("</") > MAX_ELEMENTS:
         raise InputError(f"it defines entities, or has more than {MAX_ELEMENTS} elements")
     try:
         root = fromstring(re.sub(r"^\s*<\?xml[^>]*>", "", text))
@@ -26,10 +27,11 @@ def from_xml(text: str, pci: PciTree) -> Hints:
     if root.tag != "system":
         raise InputError(f"its root is {excerpt(root.tag)}, where NCCL's XML has 'system'")
     places: dict[str, Location] = {}
+    masks = Counter(cpu.get("affinity") for cpu in root.findall("cpu"))
     for cpu in root.findall("cpu"):
-        # The mask says more than the number, which may be the host's.
+        # The mask says more than the number, which may be the host's. But Azure's early files give all nodes one mask.
         mask = cpu.get("affinity")
-        node = pci.node_holding(parse_mask(mask)) if mask else whole_number(cpu.get("numaid"))
+        node = pci.node_holding(parse_mask(mask)) if mask and masks[mask] == 1 else whole_number(cpu.get("numaid"))
         places.update(_functions(cpu, node, ()))
     return Hints("NCCL's topology file", places)
 
