@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple, Optional
 
 from bindlaunch.cli.command import Command, exactly
 from bindlaunch.errors import PlacementError, abridged
-from bindlaunch.inspect.doctor.checks import diagnose
+from bindlaunch.inspect.doctor.diagnosis import diagnose
 from bindlaunch.inspect.doctor.model import Diagnosis
 from bindlaunch.inspect.doctor.rendering import diagnosis_json, diagnosis_text
 from bindlaunch.notes import warning
@@ -16,6 +16,7 @@ from bindlaunch.options.declaration import FORMAT, Given, Option, TableOrJson, o
 from bindlaunch.options.placement import Machine
 from bindlaunch.planning.host import described_topology
 from bindlaunch.planning.launch import Launch
+from bindlaunch.policies.nics import is_named
 from bindlaunch.topology.health import read_health
 from bindlaunch.topology.model import Topology
 from bindlaunch.topology.probe import open_source
@@ -35,8 +36,7 @@ def doctor(given: Given, words: Sequence[str]) -> int:
     exactly(0, words, "doctor [--topology PATH]")
     options = read(DoctorOptions, given)
     topology = described_topology(options.machine)
-    known = {name for nic in topology.nics for name in (nic.name, nic.label)}
-    if absent := [name for name in options.ib_devices or () if name not in known]:
+    if absent := [name for name in options.ib_devices or () if not any(is_named(nic, [name]) for nic in topology.nics)]:
         raise PlacementError(f"--ib-devices: there is no port {abridged(absent)}", remedy="see `bindlaunch topo`")
     diagnosis = examine(topology, options.machine, options.ib_devices, os.environ)
     sys.stdout.write(diagnosis_json(diagnosis) if options.format == "json" else diagnosis_text(diagnosis))
@@ -54,7 +54,8 @@ def examined(launch: Launch) -> Launch:
     findings = examine(topology, options.machine, options.placement.ib_devices, observed.env).findings
     if broken := [finding for finding in findings if finding.broken]:
         text = f"--doctor refuses {options.machine.topology or os.uname().nodename}"
-        raise PlacementError(f"{text}: {abridged([finding.text for finding in broken])}", remedy=broken[0].remedy)
+        remedies = "; ".join(dict.fromkeys(finding.remedy for finding in broken))
+        raise PlacementError(f"{text}: {abridged([finding.text for finding in broken])}", remedy=remedies)
     if ("memlock", None) in options.supervision.ulimit:  # the launch itself lifts it
         findings = [finding for finding in findings if finding.kind != "locked-memory"]
     warnings = (warning(f"{finding.text}: {finding.cost}", remedy=finding.remedy) for finding in findings)

@@ -9,7 +9,7 @@ from bindlaunch.errors import PlacementError
 from bindlaunch.notes import Notes
 from bindlaunch.options.placement import Cluster, Placement
 from bindlaunch.policies.cpus import Seat
-from bindlaunch.topology.model import Device, Location, Nic, Topology
+from bindlaunch.topology.model import NVSWITCH, Device, Location, Nic, Topology
 
 Origin = tuple[Location, ...]  # what is measured from: a device, or the nodes of a rank without one
 WITHOUT_VERBS = ("slingshot", "efa")  # reached through libfabric, so the variables of verbs do not name them
@@ -42,13 +42,13 @@ def candidates(topology: Topology, placement: Placement, inherited: Mapping[str,
     if hca := topology.nccl_setting("NCCL_IB_HCA", inherited):
         nics = [nic for nic in nics if nccl_allows(hca, nic)]
     if placement.ib_devices:
-        if absent := [name for name in placement.ib_devices if not any(name in (nic.name, nic.label) for nic in nics)]:
+        if absent := [name for name in placement.ib_devices if not any(is_named(nic, [name]) for nic in nics)]:
             raise PlacementError(
                 f"--ib-devices: {', '.join(absent)} is not an active port{' that NCCL_IB_HCA allows' if hca else ''}",
                 remedy=f"choose from: {', '.join(nic.label for nic in nics) or 'none'}",
             )
-        return [nic for nic in nics if nic.name in placement.ib_devices or nic.label in placement.ib_devices]
-    nics = [nic for nic in nics if nic.kind != "nvswitch"]
+        return [nic for nic in nics if is_named(nic, placement.ib_devices)]
+    nics = [nic for nic in nics if nic.kind != NVSWITCH]
     if placement.cluster:
         preset = [nic for nic in nics if nic.name in CLUSTERS[placement.cluster]]
         if nics and not preset:
@@ -59,6 +59,11 @@ def candidates(topology: Topology, placement: Placement, inherited: Mapping[str,
     nics = [nic for nic in nics if nic.kind in ("infiniband", "omnipath")] or nics
     fastest = max((nic.gbps or 0 for nic in nics), default=0)
     return [nic for nic in nics if nic.gbps is None or 2 * nic.gbps >= fastest]
+
+
+def is_named(nic: Nic, names: Sequence[str]) -> bool:
+    """A name stands for one port, or for all of an adapter's."""
+    return nic.label in names or nic.name in names
 
 
 def nccl_allows(value: str, nic: Nic) -> bool:

@@ -17,7 +17,7 @@ from bindlaunch.idlist import format_ids
 from bindlaunch.topology.cpus import CPU
 from bindlaunch.topology.health import MEMLOCK_LINE, OPEN_DRIVER, PASSTHROUGH, read_health
 from bindlaunch.topology.locality.hints import STORED, stored_text
-from bindlaunch.topology.model import Grant, Topology
+from bindlaunch.topology.model import SYSFS, Grant
 from bindlaunch.topology.nccl import FILE_VARIABLES, SITE_FILE, read_settings
 from bindlaunch.topology.nics import MANAGEMENT_MARK
 from bindlaunch.topology.probe import probe
@@ -67,7 +67,7 @@ def capture(source: Source, grant: Grant | None = None, locality: str | None = N
     files.update(dict.fromkeys(recorder.device_files, ""))
     files[SITE_FILE] = "".join(f"{name}={value}\n" for name, value in read_settings(source, os.environ).items())
     located = probe(source, {name: os.environ[name] for name in FILE_VARIABLES if name in os.environ}, None, locality)
-    if located.locality != Topology._field_defaults["locality"]:
+    if located.locality != SYSFS:
         files[STORED] = stored_text(located)
     files.update(_grant_files(grant or topology.grant))
     files[f"{CPU}/online"] = format_ids(cpu for core in topology.cores for cpu in core.cpus) + "\n"

@@ -7,6 +7,8 @@ from bindlaunch.notes import Message
 
 LOCAL_DISTANCE = 10
 REMOTE_DISTANCE = 20
+NVSWITCH = "nvswitch"  # the kind of a port that manages an HGX board's switches, and leads to no other node
+SYSFS = "sysfs"
 Links = Mapping[tuple[str, str], str]  # from one PCI address to another, as vendors name them: NV4, XGMI2, HCCS
 
 
@@ -118,7 +120,7 @@ class Topology(NamedTuple):
     messages: tuple[Message, ...] = ()
     by_vendor: tuple[Accelerators, ...] = ()  # all that were found; the devices above are the first one's
     nccl_settings: tuple[tuple[str, str], ...] = ()  # from its configuration files, which the environment outranks
-    locality: str = "sysfs"  # or what has filled its gaps
+    locality: str = SYSFS  # or what has filled its gaps
     links: Optional[Links] = None  # None until they are asked for, which can take a vendor's tool
     link_problem: str = ""  # why they are unknown
 

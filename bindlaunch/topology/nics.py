@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bindlaunch.idlist import numbered, whole_number
-from bindlaunch.topology.model import Nic
+from bindlaunch.topology.model import NVSWITCH, Nic
 from bindlaunch.topology.pci import PciTree, normal_address
 from bindlaunch.topology.source import Source
 
@@ -11,7 +11,6 @@ RDMA = "sys/class/infiniband"
 SLINGSHOT = "sys/class/cxi"
 ACTIVE = "4"
 AMAZON = 0x1D0F
-NVSWITCH = "nvswitch"  # the kind of a port that manages an HGX board's switches, and leads to no other node
 CONNECTX_7, MANAGEMENT_SUBSYSTEM, MANAGEMENT_MARK = 0x1021, 0x0087, "SMDL=SW_MNG"
 
 

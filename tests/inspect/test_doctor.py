@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bindlaunch.inspect.doctor.checks import diagnose
+from bindlaunch.inspect.doctor.diagnosis import diagnose
 from bindlaunch.inspect.doctor.rendering import diagnosis_text
 from bindlaunch.topology.capture import capture
 from bindlaunch.topology.health import UNLIMITED, read_health
@@ -87,7 +87,7 @@ FAULTS = [
     ({at(GPU, "current_link_width"): 4}, "slow-pcie-link", "nvidia 0 (0000:01:00.0) runs at 4 of 16 lanes", False),
     ({at(ADAPTER, "current_link_speed"): "8.0 GT/s PCIe"}, "slow-pcie-link", "8 of 16 GT/s", False),
     ({port("state"): "1: DOWN"}, "port-down", "mlx5_0:1 is down", True),
-    ({port("state"): "2: INIT"}, "port-down", "mlx5_0:1 is init", True),
+    ({port("state"): "2: INIT"}, "port-down", "stuck in INIT", True),
     ({port("rate"): "100 Gb/sec (2X HDR)"}, "slow-port", "100 Gb/s, and others like it at 200", False),
     ({at(GPU, "current_link_width", 2): 8}, "slow-pcie-link", "8 of 16 lanes", False),
     ({at(GPU, "iommu_group/type"): "DMA-FQ", f"{NODE}/node2/cpulist": ""}, "iommu", "nvidia 0", False),
@@ -126,6 +126,29 @@ def test_only_the_ports_that_the_job_could_use_are_judged():
     assert not diagnosis_of(source, ["mlx5_1"]).findings and not diagnosis_of(source, NCCL_IB_HCA="^mlx5_0").findings
     assert diagnosis_of(Machine().nic("mlx5_0", 1, 0, ports=(False,)).source()).findings
     assert not diagnosis_of(Machine().nic("mlx5_0", 1, 0, layer="Ethernet", ports=(False,)).source()).findings
+
+
+def test_a_port_without_a_cable_is_not_blamed_for_its_neighbours_subnet_manager():
+    (finding,) = diagnosis_of(server().having({port("state"): "2: INIT"}).source()).findings
+    assert "mlx5_0:1" in finding.text and "subnet manager" in finding.remedy
+
+
+def test_a_port_that_was_named_must_be_up():
+    roce = Machine().nic("mlx5_0", 1, 0, layer="Ethernet", ports=(False,)).source()
+    assert [finding.text for finding in diagnosis_of(roce, ["mlx5_0"]).findings] == ["port mlx5_0:1 is down"]
+    (finding,) = diagnosis_of(server().source(), ["mlx5_0:1", "mlx5_0:2", "mlx5_1"]).findings
+    assert finding.text == "port mlx5_0:2 is down"
+
+
+def test_devices_that_the_job_cannot_see_are_not_called_sound():
+    diagnosis = diagnosis_of(server().source(), CUDA_VISIBLE_DEVICES="")
+    assert not diagnosis.findings and "may use none" in diagnosis.unread["devices"]
+
+
+def test_a_refusal_has_the_remedy_of_each_broken_part():
+    sick = server().having({**with_counter("uncorrected=1"), port("state"): "2: INIT"}).write()
+    text = refusal(run("plan", "--doctor", "--topology", sick))
+    assert "nvidia-smi -r" in text and "subnet manager" in text
 
 
 def test_what_suits_a_laptop_or_grace_is_no_finding():

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from bindlaunch.errors import abridged
-from bindlaunch.inspect.doctor.model import Diagnosis, Finding, Subject
-from bindlaunch.policies.nics import nccl_allows
+from bindlaunch.inspect.doctor.model import Finding, Subject
+from bindlaunch.policies.nics import is_named
 from bindlaunch.report.columns import size
-from bindlaunch.topology.health import UNLIMITED, Health
-from bindlaunch.topology.model import Nic, Topology
+from bindlaunch.topology.health import UNLIMITED
+from bindlaunch.topology.model import Nic
 
 Verdicts = Iterator["Finding | str"]
 UNREAD = "it cannot be read"
 ENOUGH_SHM_BYTES = 10**9
+UNMANAGED = ("INIT", "ARMED")  # the states of a port that has a link, and waits for the subnet manager
 MEMORY_FAULTS = {
     "uncorrected": "uncorrected memory errors",
     "rows_pending": "bad memory rows that wait for a reset",
@@ -24,46 +24,8 @@ MEMORY_FAULTS = {
 SLOWDOWNS = {0x08: "its hardware", 0x60: "heat", 0x80: "the power brake"}  # idling and the power cap are normal
 
 
-def diagnose(
-    topology: Topology, health: Health, named_ports: Sequence[str] | None, env: Mapping[str, str]
-) -> Diagnosis:
-    hca = topology.nccl_setting("NCCL_IB_HCA", env)
-    ports = [nic for nic in topology.nics if nic.label in health.port_states and (not hca or nccl_allows(hca, nic))]
-    ports = [
-        nic for nic in ports if ({nic.name, nic.label} & {*named_ports} if named_ports else nic.kind != "nvswitch")
-    ]
-    vendors, has_rdma = {device.vendor for device in topology.devices}, any(nic.active for nic in ports)
-    is_server = len(topology.cards) > 1 or bool(vendors and has_rdma)
-    has_verbs = any(nic.active and nic.kind in ("infiniband", "roce") for nic in ports)
-    # Grace wants its IOMMU on, and of other vendors' wishes nothing is known.
-    is_grace = any(re.search(r"\bG[HB][0-9]", device.model or "") for device in topology.devices)
-    has_peers = is_server and bool(vendors & {"nvidia", "amd"}) and not is_grace
-    applies = {
-        devices: bool(topology.cards or vendors),
-        memory_errors: bool(vendors),
-        throttling: bool(vendors),
-        locality: bool(vendors) and len(topology.sockets_by_node()) > 1,
-        pcie_links: bool(vendors) or has_rdma,
-        adapter_ports: bool(ports),
-        locked_memory: has_rdma,
-        gpudirect: "nvidia" in vendors and has_verbs,
-        iommu: has_peers,
-        acs: has_peers,
-        shared_memory: bool(vendors),
-        numa_balancing: bool(vendors) and len(topology.nodes) > 1,
-        governor: is_server,
-    }
-    diagnosis, subject = Diagnosis([], [], {}), Subject(topology, health, ports)
-    for check in filter(applies.get, applies):
-        name, verdicts = check.__name__.replace("_", "-"), list(dict.fromkeys(check(subject)))
-        diagnosis.findings.extend(verdict for verdict in verdicts if isinstance(verdict, Finding))
-        diagnosis.unread.update((name, verdict) for verdict in verdicts if isinstance(verdict, str))
-        diagnosis.sound.extend(() if verdicts else [name])
-    return diagnosis
-
-
 def devices(subject: Subject) -> Verdicts:
-    topology, health, _ = subject
+    topology, health = subject.topology, subject.health
     texts = [f"the driver has given up the device at {address}" for address in health.driverless]
     texts += [f"GPU {index} has fallen off the bus" for index, own in health.counters.items() if own.get("lost")]
     for text in texts:
@@ -71,6 +33,8 @@ def devices(subject: Subject) -> Verdicts:
     if not topology.devices and topology.by_vendor and (notes := topology.by_vendor[0].notes):
         remedy = notes[0].remedy or "check the driver, the container's devices and the visibility variables"
         yield Finding("no-device", notes[0].text, "the job runs on CPUs, or fails", remedy, broken=True)
+    elif not topology.devices:
+        yield "this job may use none of them, so nothing else about them is checked either"
 
 
 def _counters(subject: Subject) -> dict[str, Mapping[str, int]]:
@@ -125,7 +89,7 @@ def pcie_links(subject: Subject) -> Verdicts:
 
 def adapter_ports(subject: Subject) -> Verdicts:
     """Sound nodes have ports with no cable, so each is held against those that are there for the same purpose."""
-    topology, health, ports = subject
+    topology, health, ports, named = subject
 
     def purpose(nic: Nic) -> object:
         is_rail = any(nic.location.shared_switch_depth(card) for card in topology.cards)
@@ -135,18 +99,23 @@ def adapter_ports(subject: Subject) -> Verdicts:
         return (nic.physical_function or nic.location.pci or nic.name).partition(".")[0]
 
     up = [nic for nic in ports if nic.active]
+    cabled = {card(nic) for nic in ports if nic.active or health.port_states[nic.label] in UNMANAGED}
     for nic in ports:
         peers, state = [other for other in up if purpose(other) == purpose(nic)], health.port_states[nic.label]
         fastest = max((peer.gbps or 0 for peer in peers), default=0)
-        is_missed = (peers or (not up and nic.kind != "roce")) and card(nic) not in map(card, up)
-        if state in ("INIT", "ARMED") or (not nic.active and is_missed):
-            remedy = "check its cable and switch" if state == "DOWN" else "check the subnet manager"
-            cost = "ranks must use a farther port, or cannot reach other nodes"
-            remedy += ", or name the ports in use with --ib-devices"
-            yield Finding("port-down", f"port {nic.label} is {state.lower()}", cost, remedy, broken=True)
+        is_expected = peers or is_named(nic, named) or (not up and nic.kind != "roce")
+        if state in UNMANAGED:
+            yield _port_down(f"port {nic.label} has a link, but is stuck in {state}", "the subnet manager")
+        elif not nic.active and (nic.label in named or (is_expected and card(nic) not in cabled)):
+            yield _port_down(f"port {nic.label} is down", "its cable and switch")
         elif nic.active and nic.gbps and nic.gbps < fastest:
             text = f"port {nic.label} runs at {nic.gbps:g} Gb/s, and others like it at {fastest:g}"
             yield Finding("slow-port", text, "collectives go at the slowest port's pace", "check its cable and switch")
+
+
+def _port_down(text: str, suspect: str) -> Finding:
+    cost = "ranks must use a farther port, or cannot reach other nodes"
+    return Finding("port-down", text, cost, f"check {suspect}, or name the ports in use with --ib-devices", broken=True)
 
 
 def locked_memory(subject: Subject) -> Verdicts:
@@ -155,12 +124,8 @@ def locked_memory(subject: Subject) -> Verdicts:
         yield UNREAD
     elif limit < (sum(sizes) or UNLIMITED):
         remedy = "give --ulimit memlock=unlimited, or raise the hard limit (Docker: --ulimit memlock=-1)"
-        yield Finding(
-            "locked-memory",
-            f"only {limit >> 10:,} KiB of memory may be locked",
-            "RDMA can fail to register buffers",
-            remedy,
-        )
+        text = f"only {limit >> 10:,} KiB of memory may be locked"
+        yield Finding("locked-memory", text, "RDMA can fail to register buffers", remedy)
 
 
 def gpudirect(subject: Subject) -> Verdicts:
@@ -205,8 +170,6 @@ def governor(subject: Subject) -> Verdicts:
     if not subject.health.governors:
         yield UNREAD
     elif others := sorted(subject.health.governors - {"performance"}):
-        cost, remedy = (
-            "cores that wait for a device slow down, and start its next work late",
-            "cpupower frequency-set -g performance",
-        )
+        cost = "cores that wait for a device slow down, and start its next work late"
+        remedy = "cpupower frequency-set -g performance"
         yield Finding("governor", f"the CPUs' governor is {' and '.join(others)}", cost, remedy)

@@ -13,6 +13,7 @@ class Subject(NamedTuple):
     topology: Topology  # with only the devices that are to be judged
     health: Health
     ports: Sequence[Nic]  # those that the job could use
+    named_ports: Sequence[str]  # by --ib-devices
 
 
 class Finding(NamedTuple):

@@ -20,11 +20,8 @@ def diagnosis_text(diagnosis: Diagnosis) -> str:
         return "no findings: there is no accelerator or RDMA adapter to check\n"
     lines = [f"sound: {', '.join(diagnosis.sound)}"] if diagnosis.sound else []
     lines += [f"not checked: {check}: {printable(why)}" for check, why in diagnosis.unread.items()]
-    return (
-        ("".join(map(finding_text, diagnosis.findings)) or "no findings\n")
-        + "\n"
-        + "".join(f"{line}\n" for line in lines)
-    )
+    findings = "".join(map(finding_text, diagnosis.findings)) or "no findings\n"
+    return "\n".join([findings, *lines]) + "\n"
 
 
 def diagnosis_json(diagnosis: Diagnosis) -> str:
