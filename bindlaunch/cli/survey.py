@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, NamedTuple, Optional
 
 from bindlaunch.cli.command import Command, exactly
@@ -11,29 +11,12 @@ from bindlaunch.cli.doctor import examine
 from bindlaunch.cli.run import PLACEMENT_OPTIONS
 from bindlaunch.context.hostlist import hosts
 from bindlaunch.context.model import Task
-from bindlaunch.errors import REFUSED, BindlaunchError, LaunchError
+from bindlaunch.errors import REFUSED, BindlaunchError
 from bindlaunch.inspect.doctor.model import Finding
 from bindlaunch.inspect.gather import gather
-from bindlaunch.inspect.survey import (
-    Facts,
-    findings_text,
-    fold,
-    fold_findings,
-    machine_facts,
-    plan_facts,
-    survey_json,
-    survey_text,
-)
+from bindlaunch.inspect.survey import Facts, fold, fold_findings, machine_facts, plan_facts, survey_json, survey_text
 from bindlaunch.options import values
-from bindlaunch.options.declaration import (
-    FORMAT,
-    Given,
-    Option,
-    TableOrJson,
-    given_by,
-    options_of,
-    read,
-)
+from bindlaunch.options.declaration import FORMAT, Given, Option, TableOrJson, given_by, options_of, read
 from bindlaunch.options.launch import LaunchOptions
 from bindlaunch.options.placement import Placement
 from bindlaunch.planning.host import Host, described_topology, find_task
@@ -60,29 +43,27 @@ def survey(given: Given, words: Sequence[str]) -> int:
     facts, findings, task = _look(read(LaunchOptions, {**DEFAULTS, **given}))
     try:
         texts = gather(json.dumps([os.uname().nodename, facts, findings]), task, os.environ, view.wait)
-    except LaunchError:
+    except BindlaunchError:
         if task and task.rank:  # the first says it for all
             return REFUSED
         raise
     if texts is None:
         return 0
     # Of a node's tasks, the first stands for it.
-    nodes = {host: (facts, findings) for host, facts, findings in map(json.loads, reversed(texts))}
-    by_host = {host: facts for host, (facts, _) in nodes.items()}
+    answers = list(map(json.loads, reversed(texts)))
+    nodes = {host: facts for host, facts, _ in answers}
     if task and len(texts) < (task.size or 0):
-        silent = [
-            host
-            for host in hosts(task.host_list)
-            if host not in {name.partition(".")[0] for name in nodes} | nodes.keys()
-        ]
         error = f"no answer in {view.wait:g} s; it hangs, or does not share this folder"
-        by_host.update({host: {"error": error} for host in silent or ["some tasks"]})
-    groups = fold(by_host)
-    found = fold_findings({host: [Finding(*each) for each in findings] for host, (_, findings) in nodes.items()})
-    sys.stdout.write(
-        survey_json(groups, found) if view.format == "json" else survey_text(groups) + findings_text(found)
-    )
+        nodes.update({host: {"error": error} for host in _silent_hosts(task, nodes) or ["some tasks"]})
+    groups = fold(nodes)
+    found = fold_findings({host: [Finding(*each) for each in findings] for host, _, findings in answers})
+    sys.stdout.write(survey_json(groups, found) if view.format == "json" else survey_text(groups, found))
     return NODES_DIFFER if len(groups) > 1 or "error" in groups[0].facts else 0
+
+
+def _silent_hosts(task: Task, heard: Collection[str]) -> list[str]:
+    names = {*heard, *(name.partition(".")[0] for name in heard)}
+    return [host for host in hosts(task.host_list) if host not in names]
 
 
 def _look(options: LaunchOptions) -> tuple[Facts, list[Finding], Optional[Task]]:

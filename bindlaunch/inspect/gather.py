@@ -59,8 +59,12 @@ def _mpi() -> Any:
 
 
 def _through_folder(text: str, rank: int, size: int, folder: str, limit_s: float) -> list[str] | None:
-    with userfile.os_errors("without MPI, survey needs a folder that all nodes share, and cannot write to this one"):
+    try:
         os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        text = f"without MPI, survey gathers the nodes in the current folder, and cannot write there ({error.strerror})"
+        raise LaunchError(text, remedy="change to a folder that all nodes share") from None
+    with userfile.os_errors(f"cannot gather the nodes in {folder}"):
         userfile.replace(os.path.join(folder, str(rank)), text)
         if rank:
             return None

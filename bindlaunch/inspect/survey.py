@@ -82,7 +82,7 @@ def differences(ours: Facts, usual: Facts) -> Iterator[str]:
             yield f"{name}: {mine}" + ("" if name in ("error", "notes") and name in ours else f", not {theirs}")
 
 
-def survey_text(groups: Sequence[Group]) -> str:
+def survey_text(groups: Sequence[Group], found: Mapping[Finding, Sequence[str]]) -> str:
     usual = groups[0].facts
     summary = ", ".join(
         f"{name} {usual[name]}" for name in (*HEADLINE, "ranks", "cores a rank", "error") if name in usual
@@ -91,7 +91,8 @@ def survey_text(groups: Sequence[Group]) -> str:
     for group in groups[1:]:
         lines.append(f"{_host_list(group.hosts)} {'differs' if len(group.hosts) == 1 else 'differ'}:")
         lines += [f"  {difference}" for difference in differences(group.facts, usual)]
-    return "".join(f"{printable(line)}\n" for line in lines)
+    findings = (f"{printable(_host_list(hosts))}: {finding_text(finding)}" for finding, hosts in found.items())
+    return "".join((*(f"{printable(line)}\n" for line in lines), *findings))
 
 
 def fold_findings(nodes: Mapping[str, Sequence[Finding]]) -> dict[Finding, list[str]]:
@@ -101,10 +102,6 @@ def fold_findings(nodes: Mapping[str, Sequence[Finding]]) -> dict[Finding, list[
         for finding in nodes[host]:
             found.setdefault(finding, []).append(host)
     return dict(sorted(found.items(), key=lambda pair: not pair[0].broken))
-
-
-def findings_text(found: Mapping[Finding, Sequence[str]]) -> str:
-    return "".join(f"{printable(_host_list(hosts))}: {finding_text(finding)}" for finding, hosts in found.items())
 
 
 def survey_json(groups: Sequence[Group], found: Mapping[Finding, Sequence[str]]) -> str:

@@ -70,7 +70,7 @@ def test_the_readmes_picture_is_current():
 def test_a_survey_folds_nodes_whose_memory_differs_only_by_the_firmwares_share():
     nodes = {f"gpu{n:02}": machine_facts(Machine().node(1, "4-7,12-15", 128 - n % 2).probe()) for n in (8, 9, 10, 12)}
     nodes["gpu11"] = machine_facts(Machine(nodes=2, cores=2).probe())
-    first, *rest = survey_text(fold(nodes)).splitlines()
+    first, *rest = survey_text(fold(nodes), {}).splitlines()
     assert first.startswith("gpu[08-10,12] (4 nodes): ")
     assert rest == ["gpu11 differs:", "  NUMA nodes: 4, not 2", "  memory in GiB: 512, not 256"]
 
