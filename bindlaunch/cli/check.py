@@ -14,14 +14,7 @@ from bindlaunch.inspect.check.findings import audit
 from bindlaunch.inspect.check.observation import observe
 from bindlaunch.inspect.check.rendering import audit_json, audit_table
 from bindlaunch.options import values
-from bindlaunch.options.declaration import (
-    FORMAT,
-    Given,
-    Option,
-    TableOrJson,
-    options_of,
-    read,
-)
+from bindlaunch.options.declaration import FORMAT, Given, Option, TableOrJson, options_of, read
 from bindlaunch.options.placement import Machine
 from bindlaunch.topology.model import Topology
 from bindlaunch.topology.nccl import FILE_VARIABLES

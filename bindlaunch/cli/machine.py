@@ -10,12 +10,7 @@ from bindlaunch import userfile
 from bindlaunch.cli.command import Command, exactly
 from bindlaunch.errors import InputError
 from bindlaunch.messages import say
-from bindlaunch.options.declaration import (
-    FORMAT,
-    Given,
-    options_of,
-    read,
-)
+from bindlaunch.options.declaration import FORMAT, Given, options_of, read
 from bindlaunch.options.placement import LOCALITY, TOPOLOGY, Machine, Placement
 from bindlaunch.planning.host import find_task
 from bindlaunch.policies.tasks import with_step_cpus
@@ -50,12 +45,10 @@ def topo(given: Given, words: Sequence[str]) -> int:
         text = json.dumps(document) + "\n"
     elif style == "svg":
         text = picture(topology)
+    elif style == "matrix":
+        text = machine_matrix(with_links(topology, source))
     else:
-        text = (
-            machine_matrix(with_links(topology, source))
-            if style == "matrix"
-            else machine_tree(topology, read_processor(source))
-        )
+        text = machine_tree(topology, read_processor(source))
     sys.stdout.write(text)
     return 0
 

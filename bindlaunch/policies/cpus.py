@@ -205,4 +205,4 @@ def _shortage(placement: Placement, granted: list[Core], shares: list[list[Core]
         way_out = f"ask for --cores-per-rank {len(granted) // ranks} or fewer"
     else:
         way_out = f"start {counted(len(granted), 'rank')} or fewer, or let them share cores with --cpu node"
-    return PlacementError(f"{wish}: this job may use {_describe(granted)}", remedy=f"{way_out}")
+    return PlacementError(f"{wish}: this job may use {_describe(granted)}", remedy=way_out)

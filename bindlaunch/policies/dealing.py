@@ -186,10 +186,8 @@ def evened(shares: list[list[Core]], homes: Sequence[Homes]) -> list[list[Core]]
             for kind in (True, False)
         )
         while takers := [claimant for claimant, cores in enumerate(slow) if cores]:
-            rich, poor = (
-                max(range(len(shares)), key=lambda each: len(fast[each])),
-                min(takers, key=lambda each: len(fast[each])),
-            )
+            rich = max(range(len(shares)), key=lambda each: len(fast[each]))
+            poor = min(takers, key=lambda each: len(fast[each]))
             if len(fast[rich]) - len(fast[poor]) <= 1:
                 break
             given, taken = _pop_far(fast[rich], homes[rich]), _pop_far(slow[poor], homes[poor])

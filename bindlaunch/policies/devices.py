@@ -95,7 +95,7 @@ def _warn_of_unlike(devices: Sequence[Device], held: list[tuple[Device, ...]], n
         alike = format_ids(device.index for device in devices if device.model == usual)
         notes.warn(
             f"the job's devices are of different models ({', '.join(sorted(models))})",
-            remedy=f"choose with --devices; {alike} is each {usual}",
+            remedy=f"choose with --devices: {alike} would give only {usual}",
         )
 
 

@@ -31,12 +31,8 @@ def read_nodes(source: Source, online: frozenset[int], notes: list[Message]) -> 
         row = [whole_number(word) or 0 for word in (source.read(f"{folder}/distance") or "").split()]
         nodes.append(Node(node, memory, dict(zip(ids, row)) if len(row) == len(ids) and all(row) else {}))
     if duplicates:
-        notes.append(
-            warning(
-                f"the firmware gives NUMA nodes {format_ids(duplicates)} the CPUs of other nodes",
-                remedy="ignoring them",
-            )
-        )
+        text = f"the firmware gives NUMA nodes {format_ids(duplicates)} the CPUs of other nodes"
+        notes.append(warning(text, remedy="ignoring them"))
     return tuple(nodes), node_of
 
 

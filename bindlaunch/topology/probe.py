@@ -32,11 +32,8 @@ def probe(source: Source, env: Mapping[str, str], vendor: str | None = None, loc
     online = online_cpus(source)
     if not online and live:
         online = frozenset(os.sched_getaffinity(0))
-        notes.append(
-            warning(
-                "/sys cannot be read, so each CPU counts as a core and nothing is known of NUMA", remedy="mount /sys"
-            )
-        )
+        text = "/sys cannot be read, so each CPU counts as a core and nothing is known of NUMA"
+        notes.append(warning(text, remedy="mount /sys"))
     if not online:
         raise InputError(
             "the topology describes no CPU", remedy="make one with `bindlaunch capture` or `lstopo --of xml`"

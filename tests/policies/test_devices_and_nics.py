@@ -238,7 +238,7 @@ def test_a_display_gpu_amid_the_others_gets_a_warning_that_names_the_rest():
     machine = Machine()
     for bus in range(5):
         machine.nvidia(bus + 1, 0, model="DGX Display" if bus == 3 else "A100")
-    assert "--devices; 0-2,4 is each A100" in machine.plan(4).warnings[0]
+    assert "--devices: 0-2,4 would give only A100" in machine.plan(4).warnings[0]
     assert not machine.plan(3, cpu="off").warnings and not machine.plan(4, devices=(0, 1, 2, 4), cpu="off").warnings
 
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bindlaunch import make_plan
 from bindlaunch.topology.capture import capture
 from bindlaunch.topology.probe import open_source, probe
 from tests.support.machines import Machine, buses, cpus_of, four_gpus
@@ -59,6 +60,11 @@ def test_a_gpu_in_the_processor_counts_only_if_it_is_asked_for():
     with_intel(desktop, 3, 0, ids="8086:e20b", driver="xe")
     assert [(device.index, device.model) for device in desktop.probe().devices] == [(0, "Arc B580")]
     assert [device.index for device in desktop.probe(ZE_ENABLE_PCI_ID_DEVICE_ORDER="1").devices] == [1]
+
+
+def test_a_choice_of_the_best_says_that_it_knows_no_links():
+    (warning,) = make_plan(topology=two_max().write(), devices="best:2").warnings
+    assert "cannot read the links of intel devices" in warning
 
 
 def test_a_card_whose_render_node_does_not_open_is_not_counted():

@@ -74,9 +74,11 @@ def with_links(topology: Topology, source: Source) -> Topology:
     """Add the links between the devices. A plain launch has no use for them, and NVML can take seconds to tell."""
     if topology.links is not None or len(topology.devices) < 2:
         return topology
-    ask = BY_NAME[topology.devices[0].vendor].links
+    vendor = BY_NAME[topology.devices[0].vendor]
+    if not vendor.links:
+        return topology._replace(links={}, link_problem=f"bindlaunch cannot read the links of {vendor.name} devices")
     try:
-        return topology._replace(links=ask(source, topology.devices) if ask else {})
+        return topology._replace(links=vendor.links(source, topology.devices))
     except ToolError as error:
         return topology._replace(links={}, link_problem=f"the vendor's tool {error}")
 

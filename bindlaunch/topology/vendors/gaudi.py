@@ -35,28 +35,31 @@ def discover(search: Search) -> Accelerators:
 
 def _modules(search: Search, notes: list[Message]) -> dict[int, str]:
     """Return the PCI address of each module that this job may open."""
+    listed = _listed_by_driver(search)
+    if not listed and search.source.is_folder("dev"):
+        notes.append(warning("no habanalabs driver is loaded, so the Gaudis on the bus cannot be used"))
+        return {}
+    modules = {module: address for address, (module, _) in listed.items() if module is not None}
+    if not listed or len(modules) < len(listed):
+        text = "the Gaudis' module ids are unknown, so they are taken in the order of the PCI bus, a guess"
+        notes.append(warning(text))
+        modules = dict(enumerate(card.address for card in search.cards))
+    opening = {address for address, (_, opens) in listed.items() if opens}
+    return {module: address for module, address in modules.items() if address in opening or not listed}
+
+
+def _listed_by_driver(search: Search) -> dict[str, tuple[int | None, bool]]:
+    """Return, by PCI address, each card's module id and whether its device file opens."""
     source, ours = search.source, {card.address for card in search.cards}
-    found: dict[str, tuple[int | None, bool]] = {}
+    listed: dict[str, tuple[int | None, bool]] = {}
     for folder, stem, inner, device_file in LAYOUTS:
         for number in numbered(source.names(folder), stem):
             attributes = f"{folder}/{stem}{number}{inner}"
             address = normal_address(source.read(f"{attributes}/pci_addr") or "")
             address = address or search.pci.locate_path(attributes).pci
-            if address and address in ours:  # other vendors' drivers use the class too
-                found.setdefault(
-                    address, (source.integer(f"{attributes}/module_id"), source.opens(f"{device_file}{number}"))
-                )
-    if not found and source.is_folder("dev"):
-        notes.append(warning("no habanalabs driver is loaded, so the Gaudis on the bus cannot be used"))
-        return {}
-    if len({module for module, _ in found.values()} - {None}) < len(found) or not found:
-        notes.append(
-            warning("the Gaudis' module ids are unknown, so they are taken in the order of the PCI bus, a guess")
-        )
-        return {
-            place: card.address for place, card in enumerate(search.cards) if found.get(card.address, (0, not found))[1]
-        }
-    return {module: address for address, (module, opens) in found.items() if opens and module is not None}
+            if address in ours and address not in listed:  # other vendors' drivers use the class too
+                listed[address] = source.integer(f"{attributes}/module_id"), source.opens(f"{device_file}{number}")
+    return listed
 
 
 GAUDI = Vendor("gaudi", 0x1DA3, (), (VARIABLE,), discover)

@@ -34,24 +34,16 @@ def discover(search: Search) -> Accelerators:
     tiled = [(card, _tiles(source, card)) for card in cards if _opens(source, card)]
     entries = [entry.strip() for entry in env.get(MASK, "").split(",") if entry.strip()]
     shown = (_composite if env.get(HIERARCHY) == "COMPOSITE" else _flat)(tiled, entries)
-    devices = tuple(
-        Device(
-            index,
-            search.vendor,
-            search.pci.locate(card.address),
-            selector,
-            MODELS.get(card.device_id or 0),
-            None,
-            part,
-            parts,
-        )
-        for index, (selector, (card, part, parts)) in enumerate(shown.items())
-        if card in wanted
-    )
+    devices = []
+    for index, (selector, (card, part, parts)) in enumerate(shown.items()):
+        if card in wanted:
+            location, model = search.pci.locate(card.address), MODELS.get(card.device_id or 0)
+            devices.append(Device(index, search.vendor, location, selector, model, part=part, parts=parts))
     notes = cut_short(MASK, env.get(MASK, ""), sum(selector.count(",") + 1 for selector in shown), len(tiled))
     if any(map(str.isdigit, env.get(SELECTOR, ""))):
         notes.append(warning(f"{SELECTOR} may number the GPUs otherwise than the plan does", remedy=f"use {MASK}"))
-    return Accelerators(devices, tuple(search.pci.locate(card.address) for card in wanted), RUNTIME, tuple(notes))
+    places = tuple(search.pci.locate(card.address) for card in wanted)
+    return Accelerators(tuple(devices), places, RUNTIME, tuple(notes))
 
 
 def _opens(source: Source, card: Card) -> bool:
@@ -85,9 +77,8 @@ def _composite(cards: list[tuple[Card, int]], entries: list[str]) -> dict[str, U
         if not entries or str(number) in entries:
             shown[str(number)] = card, 0, 1
         elif named:
-            shown[",".join(f"{number}.{tile}" for tile in named)] = (
-                (card, 0, 1) if named[1:] else (card, named[0], tiles)
-            )
+            selector = ",".join(f"{number}.{tile}" for tile in named)
+            shown[selector] = (card, named[0], tiles) if len(named) == 1 else (card, 0, 1)
     return shown
 
 

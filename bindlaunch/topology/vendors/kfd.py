@@ -50,12 +50,8 @@ def discover(search: Search) -> Accelerators:
         cards = [card for card in cards if card.pci_class != VGA] or cards
         gpus = [_from_bus(search.source, card) for card in cards]
         if any(gpu.opens for gpu in gpus):
-            notes.append(
-                warning(
-                    f"the KFD driver's list of {search.vendor} devices is missing",
-                    remedy="assuming the order of the PCI bus",
-                )
-            )
+            text = f"the KFD driver's list of {search.vendor} devices is missing"
+            notes.append(warning(text, remedy="assuming the order of the PCI bus"))
     ours = [gpu for gpu in gpus if gpu.vendor_id == vendor_id]
     wanted = {gpu.address for gpu in [gpu for gpu in ours if not gpu.integrated] or ours}
     parts = Counter(gpu.address for gpu in gpus)

@@ -49,12 +49,8 @@ def discover(search: Search) -> Accelerators:
         notes.append(warning(text, remedy=f"list the slices in {VARIABLE}, and use --isolate-devices"))
     order = search.env.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     if order != "PCI_BUS_ID" and len({gpu.model for gpu in usable}) > 1:
-        notes.append(
-            warning(
-                f"CUDA_DEVICE_ORDER={order} may number these unlike GPUs otherwise than the plan does",
-                remedy="unset it",
-            )
-        )
+        text = f"CUDA_DEVICE_ORDER={order} may number these unlike GPUs otherwise than the plan does"
+        notes.append(warning(text, remedy="unset it"))
     cards = tuple(search.pci.locate(gpu.address) for gpu in gpus)
     return Accelerators(tuple(devices), cards, RUNTIME, tuple(notes), memory_as_nodes=bool(gpus))
 
@@ -122,6 +118,7 @@ def _instance_of(source: Source, gpu: Gpu, entry: str) -> tuple[int, int]:
 
 
 def _nvml(source: Source, *question: str) -> list[list[str]]:
+    """Return the fields of each line that our NVML program prints."""
     script = os.path.join(os.path.dirname(__file__), "nvml.py")
     answer = source.output(["nvml", *question], [sys.executable, script, *question])
     return [line.split("\t") for line in answer.splitlines()]
@@ -153,7 +150,8 @@ def links(source: Source, devices: Sequence[Device]) -> Links:
 
 def users(source: Source) -> Iterator[Use]:
     for address, fields in _answers(source, "users").items():
-        yield from ((int(pid), address, int(memory)) for pid, memory in zip(fields[::2], fields[1::2]))
+        numbers = [whole_number(field) or 0 for field in fields]
+        yield from ((pid, address, memory) for pid, memory in zip(numbers[::2], numbers[1::2]) if pid)
 
 
 def ask_nvml(source: Source) -> list[Gpu]:
@@ -216,5 +214,14 @@ def _match(entry: str, gpus: list[Gpu]) -> Optional[tuple[Union[int, str], Gpu, 
 
 
 NVIDIA = Vendor(
-    "nvidia", 0x10DE, ("nvidiactl", "dxg"), (VARIABLE,), discover, TEGRA_RELEASE, links, near_nodes, users, counters
+    "nvidia",
+    0x10DE,
+    ("nvidiactl", "dxg"),
+    (VARIABLE,),
+    discover,
+    release_file=TEGRA_RELEASE,
+    links=links,
+    near_nodes=near_nodes,
+    users=users,
+    counters=counters,
 )
