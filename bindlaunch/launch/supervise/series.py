@@ -27,9 +27,9 @@ from bindlaunch.launch.process.limits import lowering_calls
 from bindlaunch.launch.process.signalling import KILL_ROUND_S, signal_each
 from bindlaunch.launch.supervise.oom import OomWatch
 from bindlaunch.launch.supervise.supervisor import Supervisor
-from bindlaunch.launch.warm.kinds import Kind, kind_of
+from bindlaunch.launch.warm.kinds import kind_of
 from bindlaunch.launch.warm.parent.protocol import receive, send
-from bindlaunch.launch.warm.parents import Parent, Parents, spelled
+from bindlaunch.launch.warm.parents import Parent, Parents, as_latin1
 from bindlaunch.messages import say
 from bindlaunch.options.supervision import Supervision, Warm
 from bindlaunch.policies.plan import Plan
@@ -63,22 +63,23 @@ class Series:
         kinds = list(map(kind_of, plan.ranks, envs))
         alike = tuple(rank for rank, kind in zip(plan.ranks, kinds) if kind == kinds[0])
         self._parents.prepare(plan._replace(ranks=alike), self._inherited, lowering_calls(supervision.ulimit))
-        self._found = self._parents.find(plan.ranks[0], envs[0])
+        self._parent = self._parents.find(plan.ranks[0], envs[0])
 
     def stand_in(self, plan: Plan, supervision: Supervision, launcher: int, oom: OomWatch) -> StandIn:
         """For the job that was last prepared."""
-        return StandIn(Job(plan, supervision, oom), launcher, self._found)
+        return StandIn(Job(plan, supervision, oom), launcher, self._parent)
 
 
 class StandIn:
     """Has the job run by a supervisor that comes from the parent, or else runs it cold."""
 
-    def __init__(self, job: Job, launcher: int, found: tuple[Kind, Parent] | None) -> None:
-        self._job, self._launcher, self._found = job, launcher, found
+    def __init__(self, job: Job, launcher: int, parent: Parent | None) -> None:
+        self._job, self._launcher, self._parent = job, launcher, parent
+        self._pid = 0  # of the real supervisor
         self.was_interrupted: Callable[[int], bool]
 
     def run(self) -> int:
-        if self._found and (link := self._hand_over(*self._found)):
+        if self._parent and (link := self._hand_over(self._parent)):
             real = list(filter(None, [processes.describe(self._pid)]))
             signal.signal(signal.SIGTERM, lambda number, _: signal_each(real, number))
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # by which a sweep stops one trial early
@@ -98,18 +99,18 @@ class StandIn:
             time.sleep(KILL_ROUND_S)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    def _hand_over(self, kind: Kind, parent: Parent) -> socket.socket | None:
-        (link, far_link), channel = socket.socketpair(), socket.socketpair()
-        kinds = (getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_"))
-        state = {each: resource.getrlimit(each) for each in kinds}, signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    def _hand_over(self, parent: Parent) -> socket.socket | None:
+        (link, far_link), (parents_end, supervisors_end) = socket.socketpair(), socket.socketpair()
+        limits = (getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_"))
+        state = {each: resource.getrlimit(each) for each in limits}, signal.pthread_sigmask(signal.SIG_BLOCK, ())
         with contextlib.suppress(OSError):
-            with far_link, channel[0], channel[1]:
-                ends = [channel[0].fileno(), far_link.fileno(), channel[1].fileno(), self._launcher, 1]
+            with far_link, parents_end, supervisors_end:
+                ends = [parents_end.fileno(), far_link.fileno(), supervisors_end.fileno(), self._launcher, 1]
                 send(parent.channel, {"for": "supervisor"}, ends)
-            env = {spelled(name): spelled(value) for name, value in inherited_environment().items()}
-            words = list(map(spelled, (sys.executable, "-c", RESUME)))
-            send(link, {"words": words, "env": env, "folder": spelled(os.getcwd())})
-            link.sendall(pickle.dumps((self._job, kind, parent.env, parent.read, state)))
+            env = {as_latin1(name): as_latin1(value) for name, value in inherited_environment().items()}
+            words = list(map(as_latin1, (sys.executable, "-c", RESUME)))
+            send(link, {"words": words, "env": env, "folder": as_latin1(os.getcwd())})
+            link.sendall(pickle.dumps((self._job, parent.kind, parent.env, parent.read, state)))
             if greeting := receive(link)[0]:
                 self._pid = int(greeting["pid"])
                 return link
@@ -131,7 +132,7 @@ def take_over() -> tuple[Callable[[], Supervisor], Callable[[int, bool], None]]:
     gc.freeze()
     gc.enable()
     send(link, {"pid": os.getpid()})
-    parents = Parents(supervision, inherited={kind: Parent(pid, channel, env, read)})
+    parents = Parents(supervision, inherited=[Parent(kind, pid, channel, env, read)])
     launcher, output = descriptors[2:]
     os.dup2(output, 1)
     os.dup2(output, 2)

@@ -3,44 +3,33 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from bindlaunch.launch.python_line import python_line
 from bindlaunch.launch.warm.parent.protocol import READ_AT_LOAD
 from bindlaunch.policies.plan import RankPlan
 
-PYTHON = re.compile(r"python[0-9.]*t?")
 PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
 class Kind(NamedTuple):
     """All that is settled when Python starts or a library is loaded, such as the size of a thread pool."""
 
-    program: tuple[str, ...]  # Python, its options, and the script or module
+    python: tuple[str, ...]  # with its options
+    program: tuple[str, ...]
     folder: str | None  # if the program is found from there
     variables: frozenset[tuple[str, str]]
     cpus: int | tuple[int, ...]  # their number will do, unless OpenMP is to pin its threads
 
 
 def kind_of(rank: RankPlan, env: Mapping[str, str]) -> Kind | None:
-    if not (program := _program(rank.argv)):
+    if not (line := python_line(rank.argv)):
         return None
     variables = frozenset(entry for entry in env.items() if READ_AT_LOAD.fullmatch(entry[0]))
-    folder = None if os.path.isabs(program[-1]) else rank.folder
-    return Kind(program, folder, variables, rank.cpus if any(map(env.get, PINNING)) else len(rank.cpus))
-
-
-def _program(words: Sequence[str]) -> tuple[str, ...]:
-    if not PYTHON.fullmatch(os.path.basename(words[0])):
-        return ()
-    place = 1
-    while place < len(words) and re.fullmatch(r"-([bBEiIOPqsSuv]+|[bBOPqsuv]*[WX].*)", words[place]):
-        place += 2 if re.fullmatch(r"-[a-zA-V]*[WX]", words[place]) else 1
-    option, *rest = words[place:] or ["-"]
-    if option in ("-m", "-c") and rest:
-        return tuple(words[: place + 2])
-    return () if option.startswith("-") else tuple(words[: place + 1])
+    folder = None if os.path.isabs(line.program[-1]) else rank.folder
+    cpus = rank.cpus if any(map(env.get, PINNING)) else len(rank.cpus)
+    return Kind(line.python, line.program, folder, variables, cpus)
 
 
 def varying(ranks: Sequence[RankPlan]) -> list[str]:

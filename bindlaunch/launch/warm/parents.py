@@ -31,17 +31,17 @@ GONE = "the warm parent has ended, or does not answer"
 
 
 class Parent:
-    def __init__(self, pid: int, channel: socket.socket, env: Mapping[str, str], read: list[str] | None = None) -> None:
-        self.pid, self.channel, self.env = pid, channel, env
+    def __init__(
+        self, kind: Kind, pid: int, channel: socket.socket, env: Mapping[str, str], read: list[str] | None = None
+    ) -> None:
+        self.kind, self.pid, self.channel, self.env = kind, pid, channel, env
         self.read = read  # the variables that its libraries have read, once it is ready
 
 
 class Parents:
-    def __init__(
-        self, supervision: Supervision, verbose: bool = False, inherited: Mapping[Kind, Parent] | None = None
-    ) -> None:
+    def __init__(self, supervision: Supervision, verbose: bool = False, inherited: Sequence[Parent] = ()) -> None:
         self._supervision, self._verbose = supervision, verbose
-        self._by_kind: dict[Kind, Parent | None] = dict(inherited or {})
+        self._by_kind: dict[Kind, Parent | None] = {parent.kind: parent for parent in inherited}  # None once used up
         self._said: set[Message] = set()
 
     def attach(
@@ -60,15 +60,15 @@ class Parents:
         for rank in plan.ranks:
             env = self.environment(rank, inherited)
             if not (kind := kind_of(rank, env)):
-                self.say_cold(f"{rank.argv[0]} is not Python with a script", "give the script itself as TARGET")
+                reason = f"their command, {rank.argv[0]}, is not Python with a script or module"
+                self.say_cold(reason, "give the script itself as TARGET, with no --wrap")
             elif kind not in self._by_kind and len(self._by_kind) >= MOST_PARENTS:
-                self.say_cold(f"they would need more than {MOST_PARENTS} parents", "see the manual's page on --warm")
+                reason = f"they would need more than {MOST_PARENTS} parents"
+                self.say_cold(reason, "give them all the same script, number of CPUs and number of threads")
             elif kind not in self._by_kind:
                 self._by_kind[kind] = self._start(kind, rank, env, varying(plan.ranks), limits)
-        supervision = self._supervision
-        deadline = time.monotonic() + min(
-            filter(None, (supervision.timeout, supervision.shortest_silence_s, float("inf")))
-        )
+        limits_s = filter(None, (self._supervision.timeout, self._supervision.shortest_silence_s))
+        deadline = time.monotonic() + min(limits_s, default=float("inf"))
         for parent in filter(None, self._by_kind.values()):
             if parent.read is None:
                 self._hear(parent, self.answer(parent.channel, deadline - time.monotonic()))
@@ -78,24 +78,24 @@ class Parents:
         """Return the rank's variables, as far as they are known before an attempt."""
         return with_debugger({**inherited, **rank.env, **attempt_variables(rank, self._supervision, None)})
 
-    def find(self, rank: RankPlan, env: Mapping[str, str]) -> tuple[Kind, Parent] | None:
+    def find(self, rank: RankPlan, env: Mapping[str, str]) -> Parent | None:
         kind = kind_of(rank, env)
         if not (kind and (parent := self._by_kind.get(kind))):
             return None
         if parent.pid not in self._pids:
             self.give_up(parent, GONE)
             return None
-        for name in (name for name in parent.read or () if env.get(name) != parent.env.get(name)):
-            self.say_cold(f"a library has read {name}, which has changed since")
+        if changed := [name for name in parent.read or () if env.get(name) != parent.env.get(name)]:
+            self.say_cold(f"a library has read {changed[0]}, which has changed since")
             return None
-        return kind, parent
+        return parent
 
     def fork_helper(self, python: str, script: str, channel: int) -> int | None:
         """Run a script of our own in a fork of a parent, with `channel` for its input and output. Return its pid."""
         for kind, parent in self._by_kind.items():
-            if parent and kind.program[0] == python:
+            if parent and kind.python[0] == python:
                 with contextlib.suppress(OSError):
-                    send(parent.channel, {"for": "helper", "script": spelled(script)}, [channel])
+                    send(parent.channel, {"for": "helper", "script": as_latin1(script)}, [channel])
                     if reply := self.answer(parent.channel, FORK_PATIENCE_S):
                         self._pids.add(reply["pid"])  # it becomes our child if the parent dies
                         return int(reply["pid"])
@@ -119,7 +119,7 @@ class Parents:
 
     def let_go(self, parent: Parent) -> socket.socket:
         """It will serve no later start, and is from now on a process like any other."""
-        self._by_kind.update({kind: None for kind, each in self._by_kind.items() if each is parent})
+        self._by_kind[parent.kind] = None
         self._pids.discard(parent.pid)
         return parent.channel
 
@@ -143,9 +143,9 @@ class Parents:
             self._say_once(remark(f"{name.replace(':', '.')} is left to the ranks: it {reason}"))
         for name, reason in report["missed"].items():
             self._say_once(warning(f"--preload {name} is left to the ranks: it {reason}"))
-        if place := report["obstacle"]:
-            text = f"what is imported after {place} is left to the ranks, as that changes variables or sys.path"
-            self._say_once(warning(text, remedy="set them with --env or --env-file instead"))
+        if report["obstacle"]:
+            place, reason, remedy = report["obstacle"]
+            self._say_once(warning(f"what is imported after {place} is left to the ranks, as {reason}", remedy=remedy))
         return None
 
     def _start(
@@ -155,20 +155,19 @@ class Parents:
         orders = {
             "channel": theirs.fileno(),
             "cpus": sorted(os.sched_getaffinity(0)),
-            "own": sorted(rank.env),
+            "rank_variables": sorted(rank.env),
             "varying": names,
             "preload": self._supervision.warm.modules,
             "unsafe": {},
             "pass": 1,
         }
-        end = len(kind.program) - (2 if kind.program[-2] in ("-m", "-c") else 1)
-        boot = rank._replace(argv=(*kind.program[:end], BOOT, *kind.program[end:]), memory=Memory())
+        boot = rank._replace(argv=(*kind.python, BOOT, *kind.program), memory=Memory())
         command, starter = RankCommand(boot, "native", {**env, ORDERS: json.dumps(orders)}), os.getpid()
         with theirs:
             if (pid := os.fork()) == 0:
                 _become_parent(command, theirs, limits, starter)
         self._pids.add(pid)
-        return Parent(pid, ours, {name: value for name, value in command.env.items() if name != ORDERS})
+        return Parent(kind, pid, ours, {name: value for name, value in command.env.items() if name != ORDERS})
 
 
 def _become_parent(
@@ -190,6 +189,6 @@ def _become_parent(
     os._exit(REFUSED)
 
 
-def spelled(text: str) -> str:
-    """The reverse of the parent's `as_bytes`."""
+def as_latin1(text: str) -> str:
+    """Words and variables travel so. This is the reverse of the parent's `as_bytes`."""
     return encoded(text).decode("latin-1")

@@ -13,9 +13,9 @@ from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.command import RankCommand
 from bindlaunch.launch.process.fork import Forker
-from bindlaunch.launch.warm.kinds import Kind
+from bindlaunch.launch.python_line import python_line
 from bindlaunch.launch.warm.parent.protocol import Document, send
-from bindlaunch.launch.warm.parents import FORK_PATIENCE_S, GONE, Parent, Parents, spelled
+from bindlaunch.launch.warm.parents import FORK_PATIENCE_S, GONE, Parent, Parents, as_latin1
 
 
 class WarmForker(Forker):
@@ -36,10 +36,9 @@ class WarmForker(Forker):
     def spawn(
         self, command: RankCommand, has_stdin: bool, streams: Mapping[int, int], limits: Sequence[Callable[[], None]]
     ) -> int:
-        if found := self._parents.find(command.rank, command.env):
-            kind, parent = found
+        if parent := self._parents.find(command.rank, command.env):
             descriptors = {0: 0 if has_stdin else self._nothing, 1: 1, 2: 2, **streams}
-            request = {**_request(command, kind, parent), "learns": parent not in self._channels}
+            request = {**_request(command, parent), "learns": parent not in self._channels}
             with contextlib.suppress(OSError):
                 send(channel := self._channel(parent), request, list(descriptors.values()))
                 if reply := self._parents.answer(channel, FORK_PATIENCE_S):
@@ -71,17 +70,17 @@ class WarmForker(Forker):
                 channel.shutdown(socket.SHUT_WR)
 
 
-def _request(command: RankCommand, kind: Kind, parent: Parent) -> Document:
-    rank, env = command.rank, command.env
+def _request(command: RankCommand, parent: Parent) -> Document:
+    rank, env, line = command.rank, command.env, python_line(command.rank.argv)
     changed = dict.fromkeys(name for name, _ in sorted(env.items() ^ parent.env.items()))
     return {
         "for": "rank",
         "name": rank.name,
         "supervisor": os.getpid(),
         "refused": REFUSED,
-        "arguments": list(map(spelled, rank.argv[len(kind.program) :])),
-        "changes": {spelled(name): spelled(env[name]) if name in env else None for name in changed},
-        "folder": rank.folder and spelled(absolute(rank.folder)),
+        "arguments": list(map(as_latin1, line.arguments if line else ())),
+        "changes": {as_latin1(name): as_latin1(env[name]) if name in env else None for name in changed},
+        "folder": rank.folder and as_latin1(absolute(rank.folder)),
         "cpus": rank.cpus,
         "memory": rank.memory.policy != "off" and kernel.memory_policy_words(*rank.memory),
     }

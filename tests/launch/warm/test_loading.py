@@ -11,6 +11,9 @@ import pytest
 
 from tests.support import needs
 from tests.support.running import (
+    BINDLAUNCH,
+    call,
+    output,
     refusal,
     run,
     write,
@@ -114,6 +117,47 @@ def test_what_the_script_does_before_its_imports_still_comes_first():
     assert names == ["early"] and said.count("\n") == 1 and "after line 3 of" in said
 
 
+def test_a_variable_that_depends_on_an_exception_is_known_only_to_the_rank():
+    install("tuned", "VALUE = os.environ['TUNED']")
+    script(
+        "import os\n"
+        "try:\n    import not_installed\n    os.environ['TUNED'] = 'fast'\n"
+        "except ImportError:\n    os.environ['TUNED'] = 'plain'\n"
+        "import library, tuned\n"
+        "assert tuned.VALUE == 'plain'"
+    )
+    assert warm("train.py") == (["library"], "")
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [("#" * (4 << 20), "larger than 4 MiB"), ("x = " + "+".join("1" * 900), "too intricate")],
+    ids=["large", "deep"],
+)
+def test_what_comes_after_a_module_that_cannot_be_read_is_left_to_the_ranks(text, reason):
+    install("late")
+    write("table.py", f"{text}\n")
+    names, said = warm(script("import library, table, late"))
+    assert names == ["library"] and "table.py is left to the ranks" in said and reason in said
+
+
+@pytest.mark.parametrize("words", [["-bb", "train.py"], ["-um", "train"], ["-mtrain"]], ids=" ".join)
+def test_pythons_options_may_be_spelled_in_any_way(words):
+    script("import library, sys\nassert sys.argv[1:] == ['-m', 'x']")
+    assert warm(sys.executable, *words, "-m", "x") == (["library"], "")
+
+
+def test_a_script_in_a_pipe_is_left_for_the_rank_to_read():
+    done = call("bash", "-c", '"$@" <(echo "print(42)")', "-", *BINDLAUNCH, "--warm", sys.executable)
+    assert output(done) == "42\n"
+
+
+def test_a_user_without_a_home_gets_no_cache_in_the_working_folder():
+    install("late")
+    warm(script("__import__('late')"), env={"XDG_CACHE_HOME": "", "HOME": "nowhere"})
+    assert not os.path.exists("nowhere")
+
+
 @needs.module("numpy")
 def test_machine_code_is_left_alone_if_the_script_chooses_its_threads():
     script("import os, sys\nos.environ['OMP_NUM_THREADS'] = sys.argv[1]\nimport library, numpy")
@@ -127,16 +171,18 @@ def test_ranks_with_other_thread_counts_have_another_parent():
     assert warm(*TWO, "--env", "OMP_NUM_THREADS={rank}", "train.py") == (["library"], "")
 
 
+FAILS_THE_PARENT = "import os\nos.sched_setaffinity = None"
 CRASHES_THE_PARENT = "import os\nif 'warm parent' in open('/proc/self/cmdline').read(): os._exit(3)"
 
 
 @pytest.mark.parametrize(
     ("words", "files", "reason"),
     [
-        (["sh", "-c", f"exec {sys.executable} train.py"], {}, "sh is not Python with a script"),
+        (["sh", "-c", f"exec {sys.executable} train.py"], {}, "sh, is not Python with a script"),
         pytest.param(["--binder", "taskset", "train.py"], {}, "--binder taskset", marks=needs.programs("taskset")),
         ([sys.executable, "-S", "train.py"], {}, "is started with -E, -I, -S or -i"),
         (["train.py"], {"json.py": ""}, "your own module json hides one of the standard library"),
+        (["train.py"], {"site-packages/library.py": FAILS_THE_PARENT}, "failed with TypeError: 'NoneType'"),
         (["train.py"], {"site-packages/library.py": CRASHES_THE_PARENT}, "ended while"),
     ],
 )

@@ -7,37 +7,44 @@ import hashlib
 import json
 import os
 import sys
+from typing import NamedTuple
 
 FORMAT = 1
 LARGEST_BYTES = 4 << 20
 
 
+class Learned(NamedTuple):
+    modules: list[str]  # that ranks imported
+    variables: list[str]  # that they set
+    unsafe: dict[str, str]  # modules, each with the reason
+
+
 class Cache:
     def __init__(self, *identity: object) -> None:
-        home = os.environ.get("XDG_CACHE_HOME", "")
-        folder = os.path.join(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "bindlaunch", "warm")
+        homes = os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")
+        home = next(filter(os.path.isabs, homes), os.devnull)  # a container's user may have no home
         key = hashlib.sha256(ascii((sys.executable, sys.version, _installed(), identity)).encode()).hexdigest()
-        self._path = os.path.join(folder, f"{key[:32]}.json")
+        self._path = os.path.join(home, "bindlaunch", "warm", f"{key[:32]}.json")
 
-    def read(self) -> tuple[list[str], list[str], dict[str, str]]:
-        """Return the modules that ranks imported, the variables that they set, and why some modules are unsafe."""
+    def read(self) -> Learned:
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             with open(self._path, "rb") as file:
                 stored = json.loads(file.read(LARGEST_BYTES))
             if stored["format"] == FORMAT:
                 unsafe = {name: str(reason) for name, reason in stored["unsafe"].items()}
-                return list(map(str, stored["modules"])), list(map(str, stored["variables"])), unsafe
-        return [], [], {}
+                return Learned(list(map(str, stored["modules"])), list(map(str, stored["variables"])), unsafe)
+        return Learned([], [], {})
 
-    def add(self, modules: list[str], variables: list[str], unsafe: dict[str, str]) -> None:
+    def add(self, more: Learned) -> None:
         old = self.read()
-        new = list(dict.fromkeys(old[0] + modules)), sorted({*old[1], *variables}), {**old[2], **unsafe}
+        modules, variables = dict.fromkeys(old.modules + more.modules), {*old.variables, *more.variables}
+        new = Learned(list(modules), sorted(variables), {**old.unsafe, **more.unsafe})
         draft = f"{self._path}.{os.urandom(6).hex()}"
         with contextlib.suppress(OSError):
             if new != old:
                 os.makedirs(os.path.dirname(draft), 0o700, exist_ok=True)
                 with open(draft, "x", encoding="ascii") as file:
-                    json.dump({"format": FORMAT, **dict(zip(("modules", "variables", "unsafe"), new))}, file)
+                    json.dump({"format": FORMAT, **new._asdict()}, file)
                 os.replace(draft, self._path)
         with contextlib.suppress(OSError):
             os.unlink(draft)

@@ -7,8 +7,8 @@ import os
 import sys
 import time
 
-from .cache import Cache
-from .script import Script
+from .cache import Cache, Learned
+from .origins import Origins
 
 INTERVAL_S = 0.25
 
@@ -16,11 +16,12 @@ INTERVAL_S = 0.25
 class Learner:
     """Jobs often end by a signal, so it writes while imports go on, and not only at the exit."""
 
-    def __init__(self, cache: Cache, script: Script) -> None:
-        self._cache, self._script = cache, script
+    def __init__(self, cache: Cache, origins: Origins, foreseen: dict[str, str | None]) -> None:
+        """`foreseen` has the variables that the parent knows the script to set."""
+        self._cache, self._origins, self._foreseen = cache, origins, foreseen
         self._pid, self._due = os.getpid(), time.monotonic() + INTERVAL_S
         self._known, self._env = set(sys.modules), dict(os.environ)
-        self._has_variables: list[str] = []
+        self._saved_variables: list[str] = []
         sys.meta_path.insert(0, self)
         atexit.register(self._save)
 
@@ -33,15 +34,9 @@ class Learner:
     def _save(self) -> None:
         if os.getpid() != self._pid:
             return
-        new = {name: module for name, module in sys.modules.copy().items() if name not in self._known}
-        self._known.update(new)
-        modules = [name for name, module in new.items() if self._script.is_library(name, module)]
-        changes = (
-            name
-            for name, value in dict(os.environ).items() - self._env.items()
-            if value != self._script.settings.get(name)
-        )
-        variables = sorted(changes)
-        if modules or variables != self._has_variables:
-            self._cache.add(modules, variables, {})
-            self._has_variables = variables
+        modules = list(self._origins.libraries_since(self._known))
+        changes = dict(os.environ).items() - self._env.items()
+        variables = sorted(name for name, value in changes if value != self._foreseen.get(name))
+        if modules or variables != self._saved_variables:
+            self._cache.add(Learned(modules, variables, {}))
+            self._saved_variables = variables

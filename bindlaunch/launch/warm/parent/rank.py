@@ -23,13 +23,13 @@ def call(function: ctypes._NamedFuncPointer, *arguments: object) -> None:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def own(name: str) -> bytes:
+def read_own(name: str) -> bytes:
     with open(f"/proc/self/{name}", "rb", buffering=0) as file:
         return file.readall()
 
 
 def shown_variables() -> dict[bytes, bytes]:
-    return dict(entry.split(b"=", 1) for entry in own("environ").split(b"\0")[:-1])
+    return dict(entry.split(b"=", 1) for entry in read_own("environ").split(b"\0")[:-1])
 
 
 def show_as(words: Sequence[bytes], env: dict[bytes, bytes]) -> None:
@@ -38,7 +38,7 @@ def show_as(words: Sequence[bytes], env: dict[bytes, bytes]) -> None:
     text = command + b"".join(b"%s=%s\0" % entry for entry in env.items())
     buffer = ctypes.create_string_buffer(text)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffer))
-    stat = [b""] * 3 + own("stat").rpartition(b") ")[2].split()  # numbered as in proc(5)
+    stat = [b""] * 3 + read_own("stat").rpartition(b") ")[2].split()  # numbered as in proc(5)
     code_and_data, stack = [int(stat[field]) for field in (26, 27, 45, 46, 47)], int(stat[28])
     start, middle, end = (ctypes.addressof(buffer) + size for size in (0, len(command), len(text)))
     libc.sbrk.restype = ctypes.c_ulong
@@ -49,7 +49,7 @@ def show_as(words: Sequence[bytes], env: dict[bytes, bytes]) -> None:
 
 def mark_as_warm() -> None:
     """Name an empty mapping for what the ranks inherit. That stays on the parent's NUMA node, as `check` must know."""
-    size_kib = int(own("status").partition(b"RssAnon:")[2].split()[0])
+    size_kib = int(read_own("status").partition(b"RssAnon:")[2].split()[0])
     descriptor = libc.memfd_create(f"{INHERITED}{size_kib * 1024}".encode(), 0)
     call(libc.mmap, None, 1, PROT_NONE, MAP_PRIVATE, descriptor, 0)
     os.close(descriptor)
@@ -76,7 +76,7 @@ def become(request: Document, streams: Sequence[int], words: list[bytes], env: d
     _renew()
 
 
-def follow(supervisor: int) -> None:
+def die_with(supervisor: int) -> None:
     call(libc.prctl, PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
     if os.getppid() != supervisor:
         os._exit(1)

@@ -12,7 +12,11 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from importlib.machinery import ModuleSpec, PathFinder
 from types import SimpleNamespace
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
+
+from .origins import Origins
+
+LARGEST_MIB = 4
 
 SETTING = re.compile(
     r"environ(\[.*\] \+?= |\.(setdefault|update|pop)\b| \|= )|del (os\.)?environ|putenv|load_dotenv|addsitedir"
@@ -25,56 +29,38 @@ HARMLESS = re.compile(
     r"environ|getenv|get|setdefault|update|pop|path|insert|append|extend|(abs|real|norm)path|(dir|base)name|join|sep|"
     r"pathsep|pardir|expanduser|Path|parents?|resolve|absolute|as_posix|cpu_count|filterwarnings|simplefilter"
 )
-LIBRARY_FOLDER = re.compile(rf"{re.escape(os.path.dirname(os.__file__))}(/lib-dynload)?|.*/(site|dist)-packages")
+
+
+class Obstacle(NamedTuple):
+    """A place in the user's code whose effect on later imports we cannot tell."""
+
+    place: str
+    reason: str
+    remedy: str = "import the libraries first"
 
 
 class Script:
-    def __init__(self, program: str, is_varying: Callable[[str], object]) -> None:
+    def __init__(self, program: str, origins: Origins, is_varying: Callable[[str], object]) -> None:
         # Each is a module or `module:attribute`, with the variables that the script has set before it: None if we
         # cannot know the value.
         self.imports: dict[str, dict[str, str | None]] = {}
         self.settings: dict[str, str | None] = {}
         self.set_later: set[str] = set()  # by functions, which may run at any time
-        self.obstacle = ""  # a line whose effect on later imports we cannot tell
-        self.is_cut_short = False
+        self.obstacle: Obstacle | None = None
+        self.is_cut_short = False  # a library is imported after the obstacle
+        self._origins = origins
         variables = _Variables(is_varying, self.settings)
         self._os = SimpleNamespace(**{**vars(os), "environ": variables, "getenv": variables.get})
         self._seen: set[str] = set()
         self._setters: dict[str, str] = {}  # the text of each function that changes variables or the path
-        self._libraries = list(filter(LIBRARY_FOLDER.fullmatch, sys.path))
-        is_file = sys.argv[0] not in ("-m", "-c")
-        home = os.path.dirname(os.path.realpath(program)) if is_file else os.getcwd()
-        self._sys = SimpleNamespace(path=sys.path[:] if getattr(sys.flags, "safe_path", False) else [home, *sys.path])
-        self._own_package = program.partition(".")[0] if sys.argv[0] == "-m" else None
-        if self._own_package:
+        if sys.argv[0] == "-m":
             self._follow(f"{program}.__main__", "__main__")
         else:
-            self._read(os.path.abspath(program), "__main__", "", None if is_file else program)
+            self._read(os.path.abspath(program), "__main__", "", program if sys.argv[0] == "-c" else None)
         self.identity = os.path.abspath(program), self.imports, sorted(self.set_later)
 
-    def is_library(self, name: str, module: object) -> bool:
-        """sys.modules also holds aliases, proxies, and lazy modules, which a plain look would wake."""
-        spec = (
-            object.__getattribute__(module, "__dict__").get("__spec__") if type(sys) in type(module).__mro__ else None
-        )
-        return bool(spec and spec.name == name and spec.has_location and self._is_installed(spec.origin))
-
-    def _is_installed(self, path: object) -> bool:
-        return any(str(path).startswith(f"{folder}/") for folder in self._libraries)
-
-    def is_own(self, name: str) -> bool:
-        """Say whether a package or module comes from anywhere but the standard library and the installed ones."""
-        spec = None if name in sys.builtin_module_names else PathFinder.find_spec(name, self._sys.path)
-        if spec is None:  # an editable installation has a finder of its own
-            others = (each for each in sys.meta_path if each is not PathFinder and not hasattr(each, "is_ours"))
-            spec = next(
-                filter(None, (each.find_spec(name, None) for each in others if hasattr(each, "find_spec"))), None
-            )
-        places = (spec.submodule_search_locations or [str(spec.origin)] * spec.has_location) if spec else []
-        return name == self._own_package or not all(map(self._is_installed, places))
-
     def _follow(self, name: str, alias: str = "", attributes: Iterable[str] = ()) -> None:
-        if not self.is_own(name.partition(".")[0]):
+        if not self._origins.is_own(name.partition(".")[0]):
             self.is_cut_short |= bool(self.obstacle) and name.partition(".")[0] not in sys.modules
             for step in [] if self.obstacle else [name, *(f"{name}:{each}" for each in attributes if each != "*")]:
                 self.imports.setdefault(step, dict(self.settings))
@@ -87,7 +73,7 @@ class Script:
 
     def _specs(self, name: str) -> Iterator[ModuleSpec]:
         """Yield those of its packages, then its own. importlib.util would run the packages."""
-        path, parts = self._sys.path, name.split(".")
+        path, parts = self._origins.sys.path, name.split(".")
         for depth, part in enumerate(parts, 1):
             if not (spec := PathFinder.find_spec(part, path)):
                 return
@@ -96,20 +82,35 @@ class Script:
 
     def _read(self, path: str, name: str, package: str, text: str | None = None) -> None:
         self._seen.add(path)
+        if text is None and (path.endswith((".pyc", ".pyz", ".zip")) or not os.path.isfile(path)):
+            return  # what we took out of a pipe, for one, would be lost to the rank
+        if text is None and os.path.getsize(path) > LARGEST_MIB << 20:
+            self.obstacle = self.obstacle or Obstacle(path, f"that file is larger than {LARGEST_MIB} MiB")
+            return
         try:
+            source = pathlib.Path(path).read_bytes() if text is None else os.fsencode(text)
             with warnings.catch_warnings(record=True):
-                source = text or pathlib.Path(path).read_bytes()
                 tree = ast.parse(source)
-        except (OSError, SyntaxError, ValueError, RecursionError):
-            return  # it is compiled, or the rank will say what is wrong with it
-        for node in ast.walk(tree) if re.search("environ|sys.path|dotenv", str(source)) else ():
+            if re.search(b"environ|sys.path|dotenv", source):
+                self._note_setters(tree)
+            self._walk(tree.body, path, package, self._stand_ins(path, name))
+        except (OSError, SyntaxError):
+            return  # the rank will say what is wrong with it
+        except (RecursionError, MemoryError, ValueError):
+            self.obstacle = self.obstacle or Obstacle(path, "that file is too intricate to follow")
+
+    def _note_setters(self, tree: ast.AST) -> None:
+        for node in ast.walk(tree):
             if isinstance(node, ast.FunctionDef) and SETTING.search(body := ast.unparse(node)):
                 self._setters[node.name] = body
                 self.set_later.update(map("".join, NAMED_SETTING.findall(body)))
+
+    def _stand_ins(self, path: str, name: str) -> dict[str, object]:
+        """Return the globals with which a harmless statement is tried."""
         builtins = {"str": str, "int": int, **{each.__name__: each for each in Warning.__subclasses__()}}
-        modules = {"os": self._os, "sys": self._sys, "osp": os.path, "pathlib": pathlib, "Path": pathlib.Path}
-        names = {**modules, "warnings": warnings, "__builtins__": builtins, "__file__": path, "__name__": name}
-        self._walk(tree.body, path, package, names)
+        paths = {"osp": os.path, "pathlib": pathlib, "Path": pathlib.Path}
+        modules = {"os": self._os, "sys": self._origins.sys, "warnings": warnings, **paths}
+        return {**modules, "__builtins__": builtins, "__file__": path, "__name__": name}
 
     def _walk(self, statements: list[ast.stmt], path: str, package: str, names: dict[str, object]) -> None:
         for node in statements:
@@ -121,7 +122,12 @@ class Script:
                 if module := ".".join(filter(None, (base, node.module))):
                     self._follow(module, attributes=[alias.name for alias in node.names])
             elif isinstance(node, ast.Try):
-                self._walk([*node.body, *node.orelse, *node.finalbody], path, package, names)
+                before = dict(self.settings)
+                self._walk([*node.body, *node.orelse], path, package, names)
+                for handler in node.handlers:  # only the rank will know how far the body came
+                    self.settings.update({name: None for name, _ in self.settings.items() - before.items()})
+                    self._doubt(handler, path, names)
+                self._walk(node.finalbody, path, package, names)
             elif isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
                 self._walk(node.body if names["__name__"] == "__main__" else node.orelse, path, package, names)
             elif not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
@@ -137,6 +143,11 @@ class Script:
             with contextlib.suppress(Exception):
                 if all(map(HARMLESS.fullmatch, attributes)) and not re.search(r"\b(while|for)\b|\*", text):
                     return exec(text, names)
+        return self._doubt(node, path, names)
+
+    def _doubt(self, node: ast.stmt | ast.ExceptHandler, path: str, names: dict[str, object]) -> None:
+        """We cannot try this, so whatever it may change is unknown from here on."""
+        text = ast.unparse(node)
         for each in ast.walk(node):
             if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
                 names.pop(each.id, None)
@@ -144,8 +155,11 @@ class Script:
         named = list(map("".join, NAMED_SETTING.findall(text)))
         self.settings.update(dict.fromkeys(named))
         if len(SETTING.findall(text)) > len(named):
-            self.obstacle = self.obstacle or f"line {node.lineno} of {path}"
-        return None
+            self.obstacle = self.obstacle or Obstacle(
+                f"line {node.lineno} of {path}",
+                "that changes variables or sys.path",
+                "set them with --env or --env-file instead",
+            )
 
 
 class _Variables(MutableMapping[str, str]):

@@ -72,7 +72,7 @@ class Server:
             os._exit(request["refused"])
         while os.getppid() == server:  # its pipe closes a moment before its children are handed on
             time.sleep(0.0005)
-        rank.follow(request["supervisor"])
+        rank.die_with(request["supervisor"])
         self._channel.close()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         for stream, text in self._printed.items():
