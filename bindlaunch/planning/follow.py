@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from bindlaunch.context.model import Job
 from bindlaunch.environment.providers import OF_A_WORKER, variables
 from bindlaunch.environment.subject import Subject
+from bindlaunch.errors import InputError
+from bindlaunch.launch.python_line import python_line
 from bindlaunch.notes import Notes
 from bindlaunch.options.declaration import with_defaults
 from bindlaunch.options.launch import LaunchOptions, Nodes, Program
@@ -20,10 +22,14 @@ LAUNCHER_MODULES = ("torch.distributed.run", "torch.distributed.launch", "accele
 
 
 def is_a_launcher(words: Sequence[str], options: LaunchOptions) -> bool:
-    first, second, third = (*words, "", "", "")[:3]
+    if options.program.module:
+        words = ["-m", *words]
+    elif line := python_line(words):
+        words = [*line.program, *line.arguments]
+    first, second = (*words, "", "")[:2]
     name = first.rpartition("/")[2]
-    if options.program.module or (name.startswith("python") and second == "-m"):
-        return (first if options.program.module else third) in LAUNCHER_MODULES
+    if first == "-m":
+        return second in LAUNCHER_MODULES
     return name in LAUNCHERS or (name, second) == ("accelerate", "launch")
 
 
@@ -31,6 +37,7 @@ def with_follow(options: LaunchOptions, words: Sequence[str], role: Role) -> Lau
     """A worker is expected for each device, and the target looks after its job's other nodes itself."""
     if not (options.program.follow or is_a_launcher(words, options)):
         return options
+    _refuse_what_is_for_ranks(options.program)
     is_alone = not (options.nodes.nnodes or options.nodes.hostfile)
     implied = LaunchOptions(
         placement=Placement(nproc_per_node="auto" if role == "node" else None),
@@ -38,6 +45,14 @@ def with_follow(options: LaunchOptions, words: Sequence[str], role: Role) -> Lau
         nodes=Nodes(standalone=is_alone),
     )
     return with_defaults(options, implied)
+
+
+def _refuse_what_is_for_ranks(program: Program) -> None:
+    if program.local_rank_arg or program.framework not in (None, "pytorch"):
+        option = "--local-rank-arg" if program.local_rank_arg else f"--framework {program.framework}"
+        raise InputError(
+            f"{option} is for ranks that bindlaunch starts, and this target starts its own", remedy="leave it out"
+        )
 
 
 def as_workers(plan: Plan, options: LaunchOptions, topology: Topology, job: Job, inherited: Mapping[str, str]) -> Plan:

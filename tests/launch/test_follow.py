@@ -1,18 +1,24 @@
 """--follow, with real processes on two CPUs. The GPUs are those of a made-up machine, with GPU 0 next to CPU 1."""
 
+import contextlib
 import json
 import os
 import signal
 import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import bindlaunch
+from bindlaunch.errors import PlacementError
+from bindlaunch.launch.follow.places import Places, Signs
+from bindlaunch.launch.follow.wire import fields_of, packet_of
 from bindlaunch.topology.source import LiveSource
 from bindlaunch.topology.vendors import ascend, nvidia
 from tests.support import needs
 from tests.support.machines import KFD, Machine, atlas, dgx_a100, stand_in_nvml
-from tests.support.running import ROOT, lines, output, planned, read, run, wait_for, wait_for_files, write
+from tests.support.running import ROOT, lines, output, planned, read, refusal, run, wait_for, wait_for_files, write
 
 pytestmark = needs.two_cpus
 FOLLOWED = ROOT / "tests/support/followed.py"
@@ -44,12 +50,25 @@ def test_the_target_has_all_devices_and_no_rank_variables_and_its_workers_get_wh
 
 
 @pytest.mark.parametrize(
-    "target", ["torchrun x.py", "deepspeed x.py", "accelerate launch x.py", "-m torch.distributed.run"]
+    "target",
+    [
+        "torchrun x.py",
+        "deepspeed x.py",
+        "accelerate launch x.py",
+        "-m torch.distributed.run",
+        "python -u -m torch.distributed.launch",
+        "python3 bin/torchrun",
+    ],
 )
 def test_other_launchers_imply_it_and_keep_the_platforms_variables_to_themselves(target):
     plan = planned("--vendor", "none", *target.split(), env={"PET_NNODES": "2:4", "PET_MODULE": "1"})
     assert plan["workers"] and "RANK" not in plan["ranks"][0]["env"]
     assert not planned("accelerate", "env")["workers"]
+
+
+@pytest.mark.parametrize("option", ["--framework jax", "--local-rank-arg dash"])
+def test_what_is_only_for_our_own_ranks_is_refused(option):
+    assert option.split()[0] in refusal(run("plan", "--follow", *option.split(), "true"))
 
 
 def test_a_local_rank_binds_a_python_before_its_first_line():
@@ -92,6 +111,22 @@ def test_a_worker_of_an_unknown_number_is_named_and_runs():
     assert output(done) == "3 [0, 1]\n" and "--nproc-per-node" in done.stderr
 
 
+def test_the_hook_takes_any_call_that_pytorch_would():
+    write("torch/cuda.py", "def set_device(device): pass")
+    write("torch/multiprocessing/spawn.py", "def start_processes(fn, args=(), nprocs=1): fn()")
+    code = """if True:
+        import os, sys
+        class OldFinder: find_module = staticmethod(lambda *_: None)
+        sys.meta_path.insert(1, OldFinder)
+        import torch.cuda, torch.multiprocessing.spawn as mp
+        os.environ.clear()
+        mp.start_processes(fn=lambda: torch.cuda.set_device(device=1), nprocs=2)
+        print(os.sched_getaffinity(0))
+    """
+    write("torch/__init__.py", "def set_num_threads(count): pass")
+    assert output(run(*on(with_gpus()), sys.executable, "-c", code)) == "{0}\n"
+
+
 def test_an_existing_sitecustomize_still_runs_and_the_path_is_as_it_was():
     write("own/sitecustomize.py", "import builtins; builtins.greeting = 'hello'")
     code = "import sys, sitecustomize; print(greeting, sitecustomize.__file__, sys.path)"
@@ -108,6 +143,22 @@ SHOW_IN_SHELL = 'echo "$LOCAL_RANK" $(grep Cpus_allowed_list /proc/$$/status | c
 def test_a_worker_that_is_not_python_is_found_by_its_variables():
     done = run(*on(two_cores()), "sh", "-c", START_TWO, "-", "sh", "-c", f"{WAIT_TO_BE_BOUND}; {SHOW_IN_SHELL}")
     assert lines(done) == ["0 0", "1 1"]
+
+
+def test_a_shell_around_a_worker_is_no_second_worker_and_a_late_worker_is_found_too(jobs):
+    write("early.py", "import os, signal; open(f'up.{os.getpid()}', 'w').close(); signal.pause()")
+    write("late.sh", f"{WAIT_TO_BE_BOUND}; touch late.$$; exec sleep 1000")
+    script = f"""export LOCAL_WORLD_SIZE=3
+        LOCAL_RANK=0 sh -c '{sys.executable} early.py; true' &
+        until [ -e up.* ]; do sleep 0.05; done
+        LOCAL_RANK=1 sh late.sh &
+        until [ -e late.[0-9]* ]; do sleep 0.05; done
+        LOCAL_RANK=2 sh late.sh & wait"""
+    launcher = jobs.start(*on(two_cores()), "sh", "-c", script)
+    wait_for_files("late.[0-9]*", 2)
+    ranks = json.loads(run("check", "--format", "json", launcher.pid).stdout)["ranks"]
+    assert [rank["rank"] for rank in ranks] == [0, 1, 2] and os.path.exists(f"up.{ranks[0]['pid']}")
+    launcher.terminate()
 
 
 def test_a_worker_that_shows_nothing_is_found_in_the_drivers_list():
@@ -200,3 +251,22 @@ def test_the_lists_of_nvml_and_npu_smi(monkeypatch):
     stand_in_nvml(monkeypatch, [{"PciInfo": "00000000:10:00.0", "ComputeRunningProcesses": on_gpu}])
     assert list(nvidia.users(LiveSource())) == [(41, "0000:10:00.0", 9000), (42, "0000:10:00.0", 0)]
     assert list(ascend.users(atlas().source())) == [(4242, "0000:c1:00.0", 100)]
+
+
+@given(st.dictionaries(st.text("AB _é", min_size=1), st.text("1= é\n"), min_size=1))
+def test_a_packet_keeps_its_fields(fields):
+    assert fields_of(packet_of(fields)) == fields
+
+
+@pytest.mark.parametrize("machine", [two_cores, with_gpus])
+def test_whatever_a_worker_shows_it_gets_cores_of_the_job_or_a_reason(machine):
+    places = Places(bindlaunch.make_plan(["true"], follow=True, topology=machine().write()).following, {})
+    number = st.sampled_from([None, 0, 1, 2, 5, 10**19])
+
+    @given(st.builds(Signs, number, number, number, number, st.text("01,- G"), st.sampled_from([None, "0000:10:00.0"])))
+    def check(signs):
+        with contextlib.suppress(PlacementError):
+            place = places.of(signs)
+            assert {0, 1} >= set(place.cpus) > set() if place else signs.number is None
+
+    check()

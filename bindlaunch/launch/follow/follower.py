@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import socket
 import struct
 from collections.abc import Callable, Mapping
@@ -14,8 +13,9 @@ from typing import NamedTuple
 from bindlaunch import processes
 from bindlaunch.errors import BindlaunchError
 from bindlaunch.idlist import whole_number
+from bindlaunch.launch.follow.driver import Driver
 from bindlaunch.launch.follow.hook import sitecustomize as hook
-from bindlaunch.launch.follow.seats import Seats, Signs
+from bindlaunch.launch.follow.places import Places, Signs
 from bindlaunch.launch.follow.wire import MOST_BYTES, WHO, fields_of, listing
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.process import kernel
@@ -24,15 +24,13 @@ from bindlaunch.launch.process.worker import Worker
 from bindlaunch.launch.verdict import Ending
 from bindlaunch.notes import Message, warning
 from bindlaunch.policies.plan import Following, RankPlan
-from bindlaunch.topology.probe import open_source
-from bindlaunch.topology.vendors import VENDORS
 
 FIRST_LOOK_S, RAREST_LOOK_S = 0.5, 30.0
 FIRST_DRIVER_LOOK_S = 2.0  # asking a driver can cost a second, and no worker has opened a device sooner
 
 
 class Followed(NamedTuple):
-    seat: RankPlan
+    place: RankPlan
     rank: int  # in the whole job, if its variables say so
     start_ticks: int
     has_spoken: bool  # for itself; a shell around it may have been found before
@@ -45,11 +43,12 @@ class Follower:
     ) -> None:
         """`env` is the target's."""
         self._following, self._loop, self._env, self._say = following, loop, env, say
-        self._seats = Seats(following, env)
-        self._signs = ("LOCAL_RANK", *following.area.runtime.visibility_variables)
+        self._places = Places(following, env)
+        self._sign_variables = ("LOCAL_RANK", *following.area.runtime.visibility_variables)
         self._workers: dict[int, Followed] = {}
         self._named: set[int] = set()
-        self._pause_s, self._asker = FIRST_LOOK_S, 0
+        self._pause_s = FIRST_LOOK_S
+        self._driver = Driver(loop, following.options.machine.topology, self._hear_driver)
         self._name = f"bindlaunch-follow-{os.urandom(8).hex()}"
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._server.bind("\0" + self._name)
@@ -61,16 +60,14 @@ class Follower:
         self._pause_s = FIRST_LOOK_S
         self._loop.call_soon(self._look, self._pause_s)
         return {
-            hook.FOLLOW: " ".join([self._name, *self._signs]),
+            hook.FOLLOW: " ".join([self._name, *self._sign_variables]),
             hook.PLACED_BY: self._placed_by(self._env),
             "PYTHONPATH": os.pathsep.join(filter(None, (os.path.dirname(hook.__file__), self._env.get("PYTHONPATH")))),
         }
 
     def stop_looking(self) -> None:
         self._loop.cancel(self._look)
-        if self._asker:
-            with contextlib.suppress(OSError):
-                os.killpg(self._asker, signal.SIGKILL)
+        self._driver.call_off()
 
     def workers(self) -> dict[int, Followed]:
         """Return those that are alive, by pid."""
@@ -81,7 +78,7 @@ class Follower:
         """Return the living workers in the form in which ranks are looked at."""
         ranks = sorted(self.workers().items(), key=lambda pair: pair[1].rank)
         return {
-            Worker(each.seat._replace(rank=each.rank, argv=command), pid, ""): Ending(each.rank, os.uname().nodename)
+            Worker(each.place._replace(rank=each.rank, argv=command), pid, ""): Ending(each.rank, os.uname().nodename)
             for pid, each in ranks
         }
 
@@ -97,22 +94,22 @@ class Follower:
             pid, user, _ = struct.unpack("3i", channel.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
             question = channel.recv(MOST_BYTES)
             if question == WHO and user in (0, os.getuid()):
-                channel.send(listing({pid: (each.rank, each.seat) for pid, each in self.workers().items()}))
+                channel.send(listing({pid: (each.rank, each.place) for pid, each in self.workers().items()}))
             elif os.getpid() in processes.ancestors(pid):
-                channel.send(_orders(self._place(pid, fields_of(question), has_spoken=True), self._following))
+                channel.send(_orders(self._bind(pid, fields_of(question), has_spoken=True), self._following))
 
-    def _place(self, pid: int, facts: Mapping[str, str], has_spoken: bool) -> RankPlan | None:
+    def _bind(self, pid: int, facts: Mapping[str, str], has_spoken: bool) -> RankPlan | None:
         known, above = self.workers(), set(processes.ancestors(pid))
-        signs = self._read(facts)
+        signs = self._signs_in(facts)
         try:
-            seat = self._seats.of(signs)
-            if not seat or any(each.seat == seat and each.has_spoken for up, each in known.items() if up in above):
+            place = self._places.of(signs)
+            if not place or any(each.place == place and each.has_spoken for up, each in known.items() if up in above):
                 return None
             if pid in known and known[pid].has_chosen:
-                if seat != known[pid].seat:
+                if place != known[pid].place:
                     self._name_once(pid, warning("it uses several devices, and stays next to the first"))
                 return None
-            bind_threads(pid, seat.cpus)
+            bind_threads(pid, place.cpus)
         except BindlaunchError as error:
             self._name_once(pid, warning(f"it is left alone, as {error.message.text}", remedy=error.message.remedy))
             return None
@@ -120,18 +117,18 @@ class Follower:
         rank = whole_number(facts.get("RANK")) if facts.get("LOCAL_RANK") else None
         if start_ticks := _start_ticks(pid):
             self._workers[pid] = Followed(
-                seat, seat.local_rank if rank is None else rank, start_ticks, has_spoken, signs.chosen is not None
+                place, place.local_rank if rank is None else rank, start_ticks, has_spoken, signs.chosen is not None
             )
-        return seat
+        return place
 
-    def _read(self, facts: Mapping[str, str]) -> Signs:
+    def _signs_in(self, facts: Mapping[str, str]) -> Signs:
         local_rank = facts.get("LOCAL_RANK") if facts.get("LOCAL_RANK") != self._env.get("LOCAL_RANK") else None
         return Signs(
             number=whole_number(facts.get("index") or local_rank),
             siblings=whole_number(next(filter(None, map(facts.get, hook.COUNTS)), None)),
             world=whole_number(facts.get("WORLD_SIZE")),
             chosen=whole_number(facts.get("device")),
-            visible=next(filter(None, map(facts.get, self._signs[1:])), ""),
+            visible=next(filter(None, map(facts.get, self._sign_variables[1:])), ""),
             address=facts.get("address"),
         )
 
@@ -141,55 +138,28 @@ class Follower:
             self._say(note.about(f"worker {processes.read(pid, 'comm').strip()} (pid {pid})"))
 
     def _placed_by(self, env: Mapping[str, str]) -> str:
-        return " ".join(env.get(name, "") for name in self._signs)
-
-    def _unplaced(self) -> list[int]:
-        """Return the processes that are no worker and lie below none, parents first."""
-        return [each.pid for each in processes.descendants(os.getpid(), {*self.workers(), self._asker})]
+        return " ".join(env.get(name, "") for name in self._sign_variables)
 
     def _look(self) -> None:
         """Programs that are not Python, or that run it with -I or -E, do not report."""
-        for pid in self._unplaced():
-            env = processes.environment(pid)
+        known = self.workers()
+        wrappers = {above for pid in known for above in processes.ancestors(pid)}
+        for process in processes.descendants(os.getpid(), {*known, self._driver.asker}):  # parents first
+            env = {} if process.pid in wrappers else processes.environment(process.pid)
             is_new = hook.FOLLOW in env and self._placed_by(env) != self._placed_by(self._env)
-            if is_new and self.workers().keys().isdisjoint(processes.ancestors(pid)):
-                self._place(pid, env, has_spoken=False)
+            if is_new and self.workers().keys().isdisjoint(processes.ancestors(process.pid)):
+                self._bind(process.pid, env, has_spoken=False)
         devices = self._following.area.devices
-        if len(self.workers()) >= max(len(devices), len(self._following.workers), 2):
-            return
-        if devices and self._pause_s >= FIRST_DRIVER_LOOK_S and not self._asker:
-            self._ask_driver(devices[0].vendor)
+        if len(self.workers()) < len(devices) and self._pause_s >= FIRST_DRIVER_LOOK_S:
+            self._driver.ask(devices[0].vendor)
         self._pause_s = min(2 * self._pause_s, RAREST_LOOK_S)
         self._loop.call_soon(self._look, self._pause_s)
 
-    def _ask_driver(self, name: str) -> None:
-        """A process of its own asks, because a driver can take seconds, or hang."""
-        users = next(vendor.users for vendor in VENDORS if vendor.name == name)
-        if not users:
-            return
-        with contextlib.suppress(OSError):
-            answer, tell = os.pipe()
-            if not (asker := os.fork()):
-                try:
-                    os.setpgid(0, 0)
-                    # Workers often leave a stray context on device 0, so the device with most of their memory counts.
-                    uses = sorted(users(open_source(self._following.options.machine.topology)), key=lambda use: use[2])
-                    found = {pid: address for pid, address, _ in uses}
-                    os.write(tell, "\0".join(f"{pid}={address}" for pid, address in found.items()).encode())
-                finally:
-                    os._exit(0)
-            self._asker = asker
-            os.close(tell)
-            self._loop.watch(answer, partial(self._hear_driver, answer))
-
-    def _hear_driver(self, answer: int) -> None:
-        self._loop.forget(answer)
-        addresses, self._asker = fields_of(os.read(answer, MOST_BYTES)), 0
-        os.close(answer)
+    def _hear_driver(self, addresses: Mapping[str, str]) -> None:
         known = self.workers()
         for process in processes.descendants(os.getpid()):
             if process.pid not in known and (address := addresses.get(str(process.pid))):
-                self._place(process.pid, {"address": address}, has_spoken=False)
+                self._bind(process.pid, {"address": address}, has_spoken=False)
 
 
 def _start_ticks(pid: int) -> int | None:
@@ -197,10 +167,10 @@ def _start_ticks(pid: int) -> int | None:
     return process.start_ticks if process and process.state != "Z" else None
 
 
-def _orders(seat: RankPlan | None, following: Following) -> bytes:
-    if not seat:
+def _orders(place: RankPlan | None, following: Following) -> bytes:
+    if not place:
         return b""
     # With one NUMA node a policy changes nothing, and the worker is spared the import of ctypes.
     is_needed = len(following.area.nodes) > 1 and following.workers[0].memory.policy != "off"
-    call = kernel.memory_policy_words(*seat.memory) if is_needed and seat.memory.policy != "off" else []
-    return os.fsencode("\0".join([" ".join(map(str, call)), *(f"{name}={value}" for name, value in seat.env.items())]))
+    call = kernel.memory_policy_words(*place.memory) if is_needed and place.memory.policy != "off" else []
+    return os.fsencode("\0".join([" ".join(map(str, call)), *(f"{name}={value}" for name, value in place.env.items())]))

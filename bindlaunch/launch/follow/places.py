@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Job
 from bindlaunch.environment.providers import OF_A_WORKER, variables
 from bindlaunch.environment.subject import Subject
-from bindlaunch.errors import PlacementError
+from bindlaunch.errors import PlacementError, counted
 from bindlaunch.notes import Notes
 from bindlaunch.policies.plan import Following, RankPlan
 from bindlaunch.policies.planner import place_node
@@ -24,24 +24,25 @@ class Signs(NamedTuple):
     address: str | None = None  # of the device on which the driver lists it
 
 
-class Seats:
+class Places:
     def __init__(self, following: Following, inherited: Mapping[str, str]) -> None:
         self._following, self._inherited, self._devices = following, inherited, following.area.devices
         self._by_count: dict[int, Sequence[RankPlan]] = {len(following.workers): following.workers}
 
     def of(self, signs: Signs) -> RankPlan | None:
         """Return None for a process that is no worker, and raise for a worker that has no place."""
-        device, seats = self._device(signs), self._for_all(signs)
-        fitting = [seat for seat in seats if device and any(_is_same(device, own) for own in seat.devices)]
+        device, places = self._device(signs), self._for_all(signs)
+        fitting = [place for place in places if device and any(_is_same(device, own) for own in place.devices)]
         if device and not fitting:
             raise PlacementError("its device has no place in the plan", remedy="leave --nproc-per-node out")
         if fitting:
-            return next((seat for seat in fitting if seat.local_rank == signs.number), fitting[0])
-        if signs.number is not None and signs.number >= len(seats):
+            return next((place for place in fitting if place.local_rank == signs.number), fitting[0])
+        if signs.number is not None and signs.number >= len(places):
             raise PlacementError(
-                f"it is number {signs.number}, and nothing says of how many", remedy="give --nproc-per-node"
+                f"its local rank is {signs.number}, and the cores are divided among {counted(len(places), 'worker')}",
+                remedy="correct its LOCAL_WORLD_SIZE" if signs.siblings else "give their number with --nproc-per-node",
             )
-        return None if signs.number is None else seats[signs.number]
+        return None if signs.number is None else places[signs.number]
 
     def _device(self, signs: Signs) -> Device | None:
         """What a worker does outranks what it was told."""
@@ -51,7 +52,8 @@ class Seats:
         if signs.address:
             found = [device for device in self._devices if device.location.pci == signs.address]
         elif entries and (signs.chosen is not None or signs.number is not None or len(entries) == 1):
-            entry = entries[(signs.number or 0 if signs.chosen is None else signs.chosen) % len(entries)]
+            index = signs.number if signs.chosen is None else signs.chosen
+            entry = entries[(index or 0) % len(entries)]
             found = [device for device in self._devices if device.selector == entry]
         elif signs.chosen is not None:
             found = [device for device in self._devices if device.index == signs.chosen]
@@ -64,8 +66,13 @@ class Seats:
     def _for_all(self, signs: Signs) -> Sequence[RankPlan]:
         """Each device keeps its share, however few workers there are. Without devices, all cores are dealt out."""
         planned, devices = len(self._following.workers), len(self._devices)
-        count = signs.siblings or (signs.world if not devices and planned == 1 else None) or 0
-        count = min(count if count == planned else max(count, devices) or planned, MAX_LOCAL_RANKS)
+        said = signs.siblings or (signs.world if not devices and planned == 1 else None)
+        if said and said > MAX_LOCAL_RANKS:
+            raise PlacementError(
+                f"it counts {said} workers, and a node can have {MAX_LOCAL_RANKS}",
+                remedy="correct its LOCAL_WORLD_SIZE",
+            )
+        count = planned if said == planned else max(said or 0, devices) or planned
         if count not in self._by_count:
             self._by_count[count] = self._placed(count)
         return self._by_count[count]
@@ -74,8 +81,8 @@ class Seats:
         area, options, job = self._following.area, self._following.options, Job(tuple(range(count)), count)
         placement = options.placement._replace(nproc_per_node=count, devices=None, devices_per_rank=None)
         return [
-            seat._replace(env=variables(Subject(seat, job, options, area, self._inherited, Notes()), OF_A_WORKER))
-            for seat in place_node(area, placement, job, self._inherited, Notes())
+            place._replace(env=variables(Subject(place, job, options, area, self._inherited, Notes()), OF_A_WORKER))
+            for place in place_node(area, placement, job, self._inherited, Notes())
         ]
 
 

@@ -18,12 +18,16 @@ def fields_of(packet: bytes) -> dict[str, str]:
     return {name: value for name, _, value in (field.partition("=") for field in os.fsdecode(packet).split("\0"))}
 
 
+def packet_of(fields: Mapping[str, object]) -> bytes:
+    return os.fsencode("\0".join(f"{name}={value}" for name, value in fields.items()))
+
+
 def listing(workers: Mapping[int, tuple[int, RankPlan]]) -> bytes:
-    fields = []
-    for pid, (rank, seat) in workers.items():
-        env = {"RANK": rank, "LOCAL_RANK": seat.local_rank, **seat.env}
-        fields += [f"{pid} {name}={value}" for name, value in env.items()]
-    return os.fsencode("\0".join(fields))
+    fields = {}
+    for pid, (rank, place) in workers.items():
+        env = {"RANK": rank, "LOCAL_RANK": place.local_rank, **place.env}
+        fields.update({f"{pid} {name}": value for name, value in env.items()})
+    return packet_of(fields)
 
 
 def followed_workers(follow: str) -> dict[int, dict[str, str]]:

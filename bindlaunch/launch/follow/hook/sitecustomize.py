@@ -19,11 +19,12 @@ BOUND_WITH = "BINDLAUNCH_BOUND_WITH"  # the variables that a bound worker got fr
 SPAWN_INDEX, SPAWN_COUNT = "BINDLAUNCH_SPAWN_INDEX", "BINDLAUNCH_SPAWN_COUNT"
 COUNTS = (SPAWN_COUNT, "LOCAL_WORLD_SIZE", "LOCAL_SIZE")
 PATIENCE_S = 30
+_given = os.environ.get(FOLLOW, "").split()  # read once, since the program may clear its variables
 _chosen: set[tuple[int, int]] = set()  # pids and devices
 
 
 def _signs() -> dict[str, str]:
-    return {name: os.environ.get(name, "") for name in os.environ[FOLLOW].split()[1:]}
+    return {name: os.environ.get(name, "") for name in _given[1:]}
 
 
 def _report(**facts: object) -> None:
@@ -36,7 +37,7 @@ def _report(**facts: object) -> None:
     channel = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
     try:
         channel.settimeout(PATIENCE_S)
-        channel.connect("\0" + os.environ[FOLLOW].split()[0])
+        channel.connect("\0" + _given[0])
         channel.send(os.fsencode("\0".join(f"{name}={value}" for name, value in facts.items())))
         answer = os.fsdecode(channel.recv(1 << 16))
         if answer:
@@ -100,7 +101,8 @@ def _watch_spawn(module: Any) -> None:
     """A forked worker reports when it is called. A spawned one has imported all by then, so it is told before."""
     from multiprocessing.process import BaseProcess
 
-    def count(_function: object, args: object = (), nprocs: int = 1, *_: object, **__: object) -> None:
+    def count(fn: object, args: object = (), nprocs: int = 1, *_: object, **__: object) -> None:
+        """Its parameters have PyTorch's names, by which they may be passed."""
         os.environ[SPAWN_COUNT] = str(nprocs)
 
     def index(process: Any) -> None:
@@ -128,7 +130,7 @@ class _Patcher:
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         if name not in PATCHES:
             return None
-        finders = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = [each for each in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(each, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         if spec and spec.loader:
             execute = spec.loader.exec_module
@@ -156,7 +158,7 @@ def _run_the_hidden_one() -> None:
 
 
 if __name__ == "sitecustomize":
-    if FOLLOW in os.environ:
+    if _given:
         sys.meta_path.insert(0, _Patcher())
         _index = os.environ.pop(SPAWN_INDEX, "")
         if _index and "--multiprocessing-fork" in getattr(sys, "argv", ()):
