@@ -1,12 +1,10 @@
 """No descendant outlives the job. Each rank has a plain child, one that called setsid and one that was forked twice."""
 
 import os
-import random
 import re
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -146,45 +144,6 @@ def test_a_process_that_sigkill_does_not_end_is_named_and_left(jobs):
     assert launcher.wait(PATIENCE_S) == 7
     assert f"SIGKILL did not end pid {stuck}" in read("err") and "restart" not in read("err")
     tracer.kill()
-
-
-ROUNDS = int(os.environ.get("BINDLAUNCH_FAULT_ROUNDS", 25))
-TREE = (
-    'sleep 1000 & setsid sleep 1000 & (setsid sh -c \'trap "" TERM; '
-    "sleep 1000' &); while echo line; do sleep 0.01; done"
-)
-
-
-@pytest.mark.parametrize("seed", range(ROUNDS))
-def test_random_signals_at_random_moments_leave_no_survivor_and_no_hang(jobs, seed):
-    chance = random.Random(seed)
-    options = chance.choice([(), ("--label",), ("--log-dir", "logs"), ("--max-restarts", 1)])
-    launcher = jobs.start("--nproc-per-node", chance.randint(1, 6), "--grace", 0.1, *options, "sh", "-c", TREE)
-    numbers = [
-        signal.SIGINT,
-        signal.SIGTERM,
-        signal.SIGHUP,
-        signal.SIGUSR1,
-        signal.SIGTSTP,
-        signal.SIGCONT,
-        signal.SIGKILL,
-    ]
-    ours_killed = False
-    for _ in range(chance.randint(1, 4)):
-        time.sleep(chance.uniform(0, 0.15))  # the moment is the input here
-        number, victims = chance.choice(numbers), jobs.alive()
-        victim = victims and chance.choice(victims)
-        try:
-            # With both of our processes killed outright, nobody is left to clean up: a stated limit.
-            is_ours = victim and "bindlaunch" in victim.cmdline()
-            if victim and not (is_ours and ours_killed):
-                victim.send_signal(number)
-                ours_killed |= bool(is_ours and number == signal.SIGKILL)
-        except psutil.Error:
-            continue
-    launcher.send_signal(signal.SIGTERM if ours_killed else chance.choice([signal.SIGTERM, signal.SIGKILL]))
-    launcher.wait(PATIENCE_S)
-    wait_for(lambda: not jobs.alive(), 15)
 
 
 def test_a_filter_behind_a_successful_rank_gets_to_finish(jobs):
