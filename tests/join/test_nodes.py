@@ -11,7 +11,7 @@ import pytest
 from tests.support import needs
 from tests.support.machines import four_gpus
 from tests.support.nodes import C10D, FIRST, STATIC, statuses
-from tests.support.running import ROOT, call, output, read, refusal, run, wait_for_files, write
+from tests.support.running import PATIENCE_S, ROOT, call, output, read, refusal, run, wait_for_files, write
 from tests.support.tables import saved, table
 
 pytestmark = [needs.namespaces, needs.programs("ip", "nsenter"), needs.module("torch")]
@@ -141,6 +141,15 @@ def test_a_wait_ends_on_term_or_in_time_and_a_node_of_another_job_is_refused(nod
     launchers[1].says("more for node 2 of 3")
     launchers[0].process.terminate()
     assert statuses(launchers[:2]) == [143, 143]
+
+
+def test_a_signal_ends_a_node_whose_warm_parent_is_still_loading(jobs):
+    write("site-packages/slow.py", "import time; open('loading', 'w').close(); time.sleep(600)")
+    words = ("--nnodes", 2, "--master-addr", "localhost", "--join", "on", "--preload", "slow", write("train.py", ""))
+    launcher = jobs.start(*words, env={"PYTHONPATH": "site-packages", "XDG_CACHE_HOME": os.getcwd()})
+    wait_for_files("loading", 1)
+    launcher.terminate()
+    assert (launcher.wait(PATIENCE_S), read("err")) == (143, "bindlaunch: stopping on SIGTERM\n")
 
 
 def test_two_nodes_that_both_say_0_are_named(nodes):

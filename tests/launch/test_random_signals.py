@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import random
+import re
 import shlex
 import signal
 import sys
@@ -14,7 +15,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from bindlaunch.planning.reserve import claim_port
+from bindlaunch.planning.network import claim_port
 from tests.support.running import BINDLAUNCH, PATIENCE_S, ROOT, read, wait_for, write
 from tests.support.terminal import Terminal
 
@@ -26,6 +27,8 @@ TREE = """
     : > up; while echo line; do sleep 0.01; done
 """
 IN_PYTHON = "import decimal, os; os.system('. ./tree.sh')"
+# Until `main` is called, Ctrl-C ends Python's first imports as it does any program's.
+OUR_FRAME = rf'File "{re.escape(str(ROOT))}/bindlaunch/.*", line \d+, in [a-z_]'
 WORKERS = 'for i in 0 1; do LOCAL_RANK=$i LOCAL_WORLD_SIZE=2 "$@" & done; wait'
 
 
@@ -144,4 +147,4 @@ def test_a_round(jobs, monkeypatch, tmp_path, seed):
         )
         if terminal:
             terminal.close()
-    assert f'File "{ROOT / "bindlaunch"}/' not in said
+    assert not re.search(OUR_FRAME, said)

@@ -20,6 +20,7 @@ FAREWELL_S = 1.0
 
 def start_helper(python: str, env: Mapping[str, str], channel: int) -> int:
     """Return its pid. It is not our child, since all below us is stopped with the ranks, and it heeds only KILL."""
+    env = {**env, "OMP_NUM_THREADS": "1"}
     answer, tell = os.pipe()
     if (middle := os.fork()) == 0:
         with contextlib.suppress(BaseException):
@@ -37,25 +38,22 @@ def start_helper(python: str, env: Mapping[str, str], channel: int) -> int:
 
 
 class Link:
-    def __init__(
-        self,
-        loop: Loop,
-        meeting: Meeting,
-        box: str,
-        env: Mapping[str, str],
-        hear: Callable[[str, Letter], None],
-        start: Callable[[str, Mapping[str, str], int], int] = start_helper,
-    ) -> None:
+    """It takes letters from the start, since a signal may come while a warm parent is loaded for the helper."""
+
+    def __init__(self, loop: Loop, meeting: Meeting, box: str, hear: Callable[[str, Letter], None]) -> None:
         self._loop, self._hear, self._box = loop, hear, box
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._pid = start(meeting.python, {**env, "OMP_NUM_THREADS": "1"}, theirs.fileno())
+        self._socket, self._helpers_end = socket.socketpair()
         self._socket.settimeout(meeting.patience.node_s)
         self._unread, self.is_open = bytearray(), True
         is_first = meeting.offer.terms.is_numbered and meeting.offer.number == 0
         settings = {"address": meeting.address, "port": meeting.port, "job": meeting.job, "is_first": is_first}
         self._write(json.dumps({**settings, "node": box}).encode())
-        loop.watch(self._socket.fileno(), self._read)
+
+    def open(self, start: Callable[[int], int]) -> None:
+        """`start` gets the helper's end, and returns its pid."""
+        with self._helpers_end:
+            self._pid = start(self._helpers_end.fileno())
+        self._loop.watch(self._socket.fileno(), self._read)
 
     def send(self, box: str, letter: Letter) -> None:
         self._write(box.encode() + b" " + letters.sealed(self._box, letter))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from bindlaunch.errors import BindlaunchError
@@ -36,16 +36,18 @@ class JoinedSupervisor(Supervisor):
         self._coordinator: Coordinator | None = None
         self._own_mail: deque[Letter] = deque()
         self._locks: list[int] | None = None
-        self._link = Link(self._loop, meeting, self._box, self._inherited, self._on_letter, self._start_helper)
+        self._link = Link(self._loop, meeting, self._box, self._on_letter)
+        self._link.open(self._start_helper)
         self._beat()
 
-    def _start_helper(self, python: str, env: Mapping[str, str], channel: int) -> int:
+    def _start_helper(self, channel: int) -> int:
+        python = self._meeting.python
         # A parent starts in its first rank's folder, which has no name until the nodes have met.
         if self._parents and not self._plan.ranks[0].folder:
             self._parents.prepare(self._plan, self._inherited, self._limits)
             if pid := self._parents.fork_helper(python, HELPER, channel):
                 return pid
-        return start_helper(python, env, channel)
+        return start_helper(python, self._inherited, channel)
 
     def _is_last(self, attempt: int) -> bool:
         return False  # a node that joins or leaves starts the ranks anew too
