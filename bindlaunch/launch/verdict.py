@@ -59,7 +59,7 @@ def judge(endings: Iterable[Ending]) -> Optional[Cause]:
     for each in others:
         if _has_a_fault(each):
             return _cause(each, certain=is_victim(first) and (not each.stopped or _is_alone(each, others)))
-    if own := [each for each in failed if each in others]:
+    if own := [each for each in failed if not is_victim(each)]:
         return _cause(own[0], certain=is_victim(first) and _is_alone(own[0], others))
     others = [each for each in others if isinstance(each.rank, int)]
     if left := [each for each in others if each.status == 0 and not each.stopped]:

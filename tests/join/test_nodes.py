@@ -146,7 +146,7 @@ def test_a_wait_ends_on_term_or_in_time_and_a_node_of_another_job_is_refused(nod
 def test_a_signal_ends_a_node_whose_warm_parent_is_still_loading(jobs):
     write("site-packages/slow.py", "import time; open('loading', 'w').close(); time.sleep(600)")
     words = ("--nnodes", 2, "--master-addr", "localhost", "--join", "on", "--preload", "slow", write("train.py", ""))
-    launcher = jobs.start(*words, env={"PYTHONPATH": "site-packages", "XDG_CACHE_HOME": os.getcwd()})
+    launcher = jobs.start("--grace", 600, *words, env={"PYTHONPATH": "site-packages", "XDG_CACHE_HOME": os.getcwd()})
     wait_for_files("loading", 1)
     launcher.terminate()
     assert (launcher.wait(PATIENCE_S), read("err")) == (143, "bindlaunch: stopping on SIGTERM\n")

@@ -31,7 +31,7 @@ def suspect(views: Sequence[RankView]) -> Cause | None:
     left = [view for view in ranks if view.status == 0]
     if left and running and all(view.samples and all(map(_waits, view.samples)) for view in running):
         return Cause(left[0].rank, left[0].host, "early-exit", "left with status 0, and the others wait", False)
-    return _odd_one([view for view in running if view.samples])
+    return _odd_one([view for view in running if view.usual_stack])
 
 
 def _odd_one(ranks: list[RankView]) -> Cause | None:
@@ -41,19 +41,19 @@ def _odd_one(ranks: list[RankView]) -> Cause | None:
     )
     most = max(sightings.values(), default=0)
     # In a sound job each rank is the last now and then.
-    named = [ranks[index] for index, count in sightings.most_common() if count > most / 3]
+    named = [index for index, count in sightings.most_common() if count > most / 3]
     if most < FEWEST_SIGHTINGS or len(named) > len(ranks) / 2:
         return None
-    odd, others = named[0], [view for view in ranks if view not in named]
-    theirs = [view.usual_stack for view in others]
-    stack, common = odd.usual_stack, max(theirs, key=theirs.count)
+    odd, apart = ranks[named[0]], set(named)
+    theirs = Counter(tuple(view.usual_stack) for index, view in enumerate(ranks) if index not in apart)
+    stack, (common, waiting) = odd.usual_stack, theirs.most_common(1)[0]
     if len({tuple(each) for each in odd.samples if each}) > 1 and not _loads(stack):
         kind, doing = "straggler", "is still at work in"
     elif _loads(stack):
         kind, doing = "loader", "waits for its data loader in"
     else:
         kind, doing = ("mismatch", "waits elsewhere, in") if _waits(stack) else ("stuck", "is in")
-    text = f"{doing} {_place(stack)}, with {counted(theirs.count(common), 'other')} waiting in {_place(common)}"
+    text = f"{doing} {_place(stack)}, with {counted(waiting, 'other')} waiting in {_place(common)}"
     alike = f"; {counted(len(named) - 1, 'more rank')} stood apart too" if named[1:] else ""
     return Cause(odd.rank, odd.host, kind, f"{text} ({most} of {len(rounds)} samples){alike}", False)
 
