@@ -25,6 +25,7 @@ from bindlaunch.planning.reserve import reserve
 from bindlaunch.planning.target import interpreter
 from bindlaunch.policies.plan import Plan
 
+COMMAND_DIGITS = 4  # of its digest: too few to give away a secret among the arguments
 FIND_TORCH = "import importlib.util, sys; sys.exit(not importlib.util.find_spec('torch'))"
 
 
@@ -34,11 +35,12 @@ def reserve_joined(launch: Launch) -> tuple[Launch, Meeting | None]:
     nodes, task, python = observed.options.nodes, observed.host.task, _ranks_python(observed)
     patience = _patience(nodes)
     observed.target.require()
-    for address in filter(None, (job.master.address, nodes.local_addr)):
-        if not ADDRESS.fullmatch(address):
-            raise InputError(f"{excerpt(address)} is no host's name or address", remedy="correct it")
-    if not _has_torch(python):
-        return reserve(_alone(observed._replace(messages=tuple(launch.warnings)), python)), None
+    for what, address in (("the master", job.master.address), ("--local-addr", nodes.local_addr)):
+        if address and (not ADDRESS.fullmatch(address) or address.count(":") == 1):
+            text = f"{what} {excerpt(address)} is not a host's name or address"
+            raise InputError(text, remedy="give the host alone, and any port with --master-port")
+    if lack := _lack_of_torch(python):
+        return reserve(_alone(observed._replace(messages=tuple(launch.warnings)), lack)), None
     launch = reserve(launch._replace(job=job._replace(master=job.master._replace(claim="none"))))
     master, topology = launch.job.master, observed.host.topology
     fewest = nodes.nnodes.fewest if nodes.nnodes else job.nnodes
@@ -51,9 +53,7 @@ def reserve_joined(launch: Launch) -> tuple[Launch, Meeting | None]:
         ranks=len(job.ranks),
         devices=len(job.devices),
         active_ports=sum(nic.active for nic in topology.nics),
-        command=_digest(*observed.target.program[1:], *observed.target.arguments)[
-            :4
-        ],  # too short to give a secret away
+        command=_digest(*observed.target.program[1:], *observed.target.arguments)[:COMMAND_DIGITS],
         address=nodes.local_addr or "",
     )
     identity = _digest(nodes.rdzv_id or (task.job_key if task and launchers else None) or "")
@@ -73,8 +73,8 @@ def _plan_for(launch: Launch, start: Start) -> Plan:
     return renumbered(launch, job._replace(master=master))
 
 
-def _alone(observed: Observed, python: str) -> Launch:
-    options, lack = observed.options, f"{python} has no PyTorch, whose store joins the nodes"
+def _alone(observed: Observed, lack: str) -> Launch:
+    options = observed.options
     way_out = "install torch there (a CPU build will do), or name a Python that has it in PYTHON_EXEC"
     if options.nodes.join == "on":
         raise InputError(f"--join on: {lack}", remedy=way_out)
@@ -98,23 +98,33 @@ def _ranks_python(observed: Observed) -> str:
     return program if is_python and not observed.env.get("PYTHON_EXEC") else interpreter(observed.env)
 
 
-def _has_torch(python: str) -> bool:
+def _lack_of_torch(python: str) -> str | None:
+    lack = f"{python} has no PyTorch, whose store joins the nodes"
     if python == sys.executable and not sys.flags.ignore_environment:
-        return importlib.util.find_spec("torch") is not None
+        return None if importlib.util.find_spec("torch") else lack
     try:
-        return not subprocess.run([python, "-c", FIND_TORCH], stdin=subprocess.DEVNULL, capture_output=True).returncode
-    except OSError:
-        return False
+        done = subprocess.run([python, "-c", FIND_TORCH], stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError as error:
+        return f"{python}, whose PyTorch would join the nodes, cannot be run ({error.strerror})"
+    return lack if done.returncode else None
 
 
 def _patience(nodes: Nodes) -> Patience:
-    conf, default = dict(re.findall(r"(\w+)\s*=\s*([^,]*)", nodes.rdzv_conf)), Patience()
+    default = Patience()
+    return Patience(
+        nodes.join_timeout or _configured_s(nodes.rdzv_conf, "join_timeout", default.join_s),
+        nodes.node_timeout or default.node_s,
+        _configured_s(nodes.rdzv_conf, "last_call_timeout", default.last_call_s),
+    )
+
+
+def _configured_s(rdzv_conf: str, name: str, default_s: float) -> float:
+    """Read one time from torchrun's KEY=VALUE,KEY=VALUE."""
+    given = {key.strip(): value for key, _, value in (item.partition("=") for item in rdzv_conf.split(","))}
     try:
-        join_s = values.seconds(conf.get("join_timeout", str(default.join_s)).strip())
-        last_call_s = values.seconds(conf.get("last_call_timeout", str(default.last_call_s)).strip())
+        return values.seconds(given[name]) if name in given else default_s
     except InputError as error:
-        raise error.about("--rdzv-conf") from None
-    return Patience(nodes.join_timeout or join_s, nodes.node_timeout or default.node_s, last_call_s)
+        raise error.about(f"--rdzv-conf {name}") from None
 
 
 def _digest(*words: str) -> str:

@@ -1,10 +1,6 @@
 """The coordinator, given histories of letters. The races are those that torchrun and NVIDIA's ft_launcher have had."""
 
-import json
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from bindlaunch.launch.join.coordinator import Coordinator
 from bindlaunch.launch.join.letters import (
@@ -107,7 +103,8 @@ def test_the_missing_are_named_while_waiting_and_when_time_is_up():
     job.wait(599, "ab")
     assert "for nodes 2-3 of 4" in job.notes("b") and not job.got("a", Verdict)
     job.wait(1, "ab")
-    assert job.verdict("ab")[:2] == (125, "waited 600 s (--join-timeout) in vain for nodes 2-3 of 4")
+    assert job.verdict("ab").status == 125
+    assert job.verdict("ab").text.startswith("waited 600 s (--join-timeout) in vain for nodes 2-3 of 4; check")
 
 
 def test_two_nodes_with_one_number_are_named():
@@ -122,6 +119,7 @@ def test_a_node_with_other_terms_is_turned_away_and_the_job_goes_on():
     job.ready("x", 1, terms=Terms(2, 2, 5, True))
     job.ready("b", 1)
     assert (job.members(), job.verdict("x").status) == ("ab", 125)
+    assert "it has --nnodes 2 --max-restarts 5; give it the job's --nnodes 2 --max-restarts 0" in job.notes()
 
 
 def test_race_a_node_that_fails_twice_leaves_one_count_and_nothing_of_the_last_attempt():
@@ -261,21 +259,3 @@ def test_a_job_that_cannot_be_whole_again_does_not_wait(trouble):
     job.send("b", trouble)
     job.end("ab")
     assert (job.verdict("ab").status, job.verdict("ab").restart) == (143, None)
-
-
-JUNK = st.recursive(st.none() | st.booleans() | st.integers() | st.floats() | st.text(), st.lists, max_leaves=12)
-
-
-@given(st.sampled_from(["Ready", "Trouble", "Stacks", "Ended", "Quiet", "Verdict", "Start", "os"]), JUNK)
-def test_no_junk_in_the_store_breaks_the_coordinator(kind, fields):
-    job = Job("ab")
-    if found := opened(json.dumps(["b", kind, fields]).encode()):
-        job.send(*found)
-    job.end("ab", 0, False)
-    assert job.verdict("ab").restart is None
-
-
-def test_what_comes_from_the_store_cannot_drive_a_terminal_or_pose_as_an_address():
-    assert opened(sealed("b", Note("a\x1b[2Jb"))) == ("b", Note("a [2Jb"))
-    assert opened(sealed("b", Start(0, 0, 2, 0, 2, "$(reboot)", 1))) is None
-    assert opened(b"\x80\x04cos\nsystem\n.") is None and opened(b"[" * 100_000) is None

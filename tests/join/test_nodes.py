@@ -134,13 +134,25 @@ def test_a_range_grows_holds_a_spare_and_shrinks(nodes):
 @pytest.mark.long
 def test_a_wait_ends_on_term_or_in_time_and_a_node_of_another_job_is_refused(nodes):
     words = ("--nnodes", 3, *STATIC, "--join", "on", "--node-rank")
-    alone = nodes.start(1, *words, 1, "--join-timeout", 1, "true")
-    assert alone.status() == 125 and f"in vain for the node that hosts the job's store at {FIRST}" in alone.said
+    alone = nodes.start(1, *words, 1, "--join-timeout", 5, "true")
+    assert alone.status() == 125 and f"the job's store at {FIRST}:29500 (Connection refused); check" in alone.said
     launchers = [nodes.start(node, *words, node, "--rdzv-id", name, "true") for node, name in enumerate("aab")]
     assert launchers[2].status() == 125 and "another job meets at" in launchers[2].said
     launchers[1].says("more for node 2 of 3")
     launchers[0].process.terminate()
     assert statuses(launchers[:2]) == [143, 143]
+
+
+@pytest.mark.parametrize(
+    ("words", "env", "said"),
+    [
+        (("--master-addr", "localhost:29500"), {}, "the master 'localhost:29500' is not a host's name or address"),
+        (("--rdzv-conf", "a=1, join_timeout = soon"), {}, "--rdzv-conf join_timeout: ' soon' is not a time"),
+        ((), {"PYTHON_EXEC": "./absent"}, "cannot be run (No such file or directory)"),
+    ],
+)
+def test_what_cannot_be_joined_is_refused_at_once(words, env, said):
+    assert said in refusal(run("--nnodes", 2, "--join", "on", "--master-addr", "localhost", *words, "true", env=env))
 
 
 def test_a_signal_ends_a_node_whose_warm_parent_is_still_loading(jobs):

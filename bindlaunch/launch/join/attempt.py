@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from bindlaunch.launch.join.letters import Stop, Trouble, Verdict
 from bindlaunch.launch.join.roster import REPEATEDLY, Node
+from bindlaunch.launch.stacks.folding import cause_line
 from bindlaunch.launch.stacks.model import RankView
 from bindlaunch.launch.stacks.suspect import suspect
 from bindlaunch.launch.verdict import Cause, Ending, judge
@@ -49,9 +50,7 @@ class JobAttempt:
             return Verdict(trouble.status, text, state=state), trouble.kind
         lines = [trouble.text] if trouble.text else []
         if cause:
-            rank = f"rank {cause.rank}" if isinstance(cause.rank, int) else cause.rank
-            lines.append(f"{'cause' if cause.certain else 'suspect'}: {rank} on {cause.host} {cause.text}")
-            lines += self._charge(cause)
+            lines += [cause_line(cause), *self._charge(cause)]
         return Verdict(trouble.status, "\n  ".join(lines), cause, state=state), trouble.kind
 
     def _endings_in_order(self) -> list[Ending]:

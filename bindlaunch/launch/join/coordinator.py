@@ -12,7 +12,7 @@ from bindlaunch.errors import REFUSED, abridged
 from bindlaunch.launch.join import letters, roster
 from bindlaunch.launch.join.attempt import DEPARTURES, FINAL, JobAttempt
 from bindlaunch.launch.join.letters import Letter, Note, Ready, Terms, Trouble, Verdict
-from bindlaunch.launch.join.meeting import FIRST_REMINDER_S, REMINDER_S, Patience
+from bindlaunch.launch.join.meeting import JoinWait, Patience
 from bindlaunch.launch.join.roster import Node
 from bindlaunch.launch.stacks.folding import folded_report
 from bindlaunch.launch.stacks.suspect import suspect
@@ -25,8 +25,8 @@ class Coordinator:
     ) -> None:
         self._own_box, self._terms, self._launchers = own_box, terms, launchers
         self._patience, self._on_failure = patience, on_failure
-        self._now = self._waiting_since = self._last_arrival = now
-        self._reminder = now + FIRST_REMINDER_S
+        self._now = self._last_arrival = now
+        self._wait = JoinWait(patience.join_s, now)
         self._unready: set[str] = set()
         self._attempt: JobAttempt | None = None
         self._arrivals = self._attempts = self._restarts = 0
@@ -55,19 +55,18 @@ class Coordinator:
         if self._attempt:
             self._grow(self._attempt)
         elif not self.end and len(roster.chosen(self.nodes.values(), self._terms)) < self._terms.fewest:
-            missing = roster.missing(self.nodes.values(), self._terms, self._launchers)
-            if (left_s := self._waiting_since + patience.join_s - now) <= 0:
-                self._finish(Verdict(REFUSED, f"waited {patience.join_s:g} s (--join-timeout) in vain for {missing}"))
-            elif now >= self._reminder:
-                self._reminder = now + REMINDER_S
-                self._post(self.nodes.values(), Note(f"waiting up to {left_s:.0f} s more for {missing}"))
+            news = self._wait.news(roster.missing(self.nodes.values(), self._terms, self._launchers), now)
+            if isinstance(news, Verdict):
+                self._finish(news)
+            elif news:
+                self._post(self.nodes.values(), news)
         return self._proceed()
 
     def _admit(self, box: str, offer: Ready) -> None:
         self._arrivals += 1
         node = Node(box, offer, 0 if box == self._own_box else self._arrivals, self._now)
         if offer.terms != self._terms:
-            text = f"{node.name} was turned away: its --nnodes, --max-restarts or --rdzv-backend is not this job's"
+            text = f"{node.name} was turned away: it has {offer.terms}; give it the job's {self._terms}"
             self._post([node], Verdict(REFUSED, text))
             self._say_once(text)
             if not (self._attempt or self._can_go_on()):
@@ -85,13 +84,7 @@ class Coordinator:
             self._drop(node, node.departure or Trouble("lost", REFUSED, "was lost: its launcher has gone"))
         elif isinstance(letter, letters.Beat):
             self._post([node], letter)
-            # Until it has been heard again, the earlier one may be dead, and the later its replacement.
-            twin = self._by_number[node.offer.number]
-            if self._terms.is_numbered and twin is not node and twin.box in self.nodes and not self._attempts:
-                hosts = f"{node.offer.host} and {twin.offer.host}"
-                self._finish(
-                    Verdict(REFUSED, f"{hosts} are both node {node.offer.number}; give each its own --node-rank")
-                )
+            self._refuse_a_twin_of(node)
         elif isinstance(letter, Ready):
             node.offer = node.offer._replace(port=letter.port)
             self._unready.discard(node.box)
@@ -99,6 +92,13 @@ class Coordinator:
             self._leave(node, letter)
         elif attempt and node.box in attempt.running:
             self._from_member(attempt, node, letter)
+
+    def _refuse_a_twin_of(self, node: Node) -> None:
+        """Until the earlier of the two has been heard again, it may be dead, and the later its replacement."""
+        twin = self._by_number[node.offer.number]
+        if self._terms.is_numbered and twin is not node and twin.box in self.nodes and not self._attempts:
+            text = f"{node.offer.host} and {twin.offer.host} are both node {node.offer.number}"
+            self._finish(Verdict(REFUSED, f"{text}; give each its own --node-rank"))
 
     def _from_member(self, attempt: JobAttempt, node: Node, letter: Letter) -> None:
         if isinstance(letter, Trouble):
@@ -223,7 +223,7 @@ class Coordinator:
             self._post([self.nodes.pop(box)], verdict)
         self._post(self.nodes.values(), verdict._replace(restart=0 if is_free else self._restarts))
         self._attempt, self._unready = None, set(self.nodes)
-        self._waiting_since, self._reminder = self._now, self._now + FIRST_REMINDER_S
+        self._wait = JoinWait(self._patience.join_s, self._now)
 
     def _can_go_on(self, leavers: Iterable[str] = ()) -> bool:
         """A scheduler replaces no launcher."""

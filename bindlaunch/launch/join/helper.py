@@ -63,6 +63,7 @@ class Helper:
         self.is_connected = False
 
     def run(self) -> None:
+        sys.modules.setdefault("numpy", None)  # type: ignore[arg-type]  # torch loads it if it can, and can do without
         from torch.distributed import TCPStore  # type: ignore[attr-defined, unused-ignore]
 
         def connect(host: str = self._endpoint[0], serves: bool = False) -> Any:
@@ -107,9 +108,13 @@ class Helper:
     def _knock(self) -> str:
         """Return our address on the way to the store. PyTorch's own retries pause for many seconds."""
         while True:
-            with contextlib.suppress(OSError), socket.create_connection(self._endpoint, 5) as probe:
-                if probe.getsockname() != probe.getpeername():  # TCP lets a socket connect to itself
-                    return str(probe.getsockname()[0])
+            try:
+                with socket.create_connection(self._endpoint, 5) as probe:
+                    if probe.getsockname() != probe.getpeername():  # TCP lets a socket connect to itself
+                        self._report(["Knocking", ["what listens there does not answer"]])
+                        return str(probe.getsockname()[0])
+            except OSError as error:
+                self._report(["Knocking", [error.strerror or str(error)]])
             time.sleep(KNOCK_S)
 
     def _deliver(self, inbox: Mailbox, store: Any) -> None:

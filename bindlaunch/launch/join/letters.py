@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple, Optional, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Optional, Union, get_args, get_origin, get_type_hints
 
 from bindlaunch.launch.stacks.model import RankView
 from bindlaunch.launch.verdict import Cause, Ending
@@ -21,6 +21,11 @@ class Terms(NamedTuple):
     most: int
     max_restarts: int
     is_numbered: bool  # each node has a number of its own. Otherwise a number only gives the order
+
+    def __str__(self) -> str:
+        is_range = self.fewest < self.most
+        backend = "" if is_range or self.is_numbered else " --rdzv-backend c10d"
+        return f"--nnodes {f'{self.fewest}:' * is_range}{self.most} --max-restarts {self.max_restarts}{backend}"
 
 
 class Ready(NamedTuple):
@@ -56,7 +61,7 @@ class Quiet(NamedTuple):
 
 
 class Trouble(NamedTuple):
-    kind: str  # failure, hang, refusal, timeout, signal, slurm, lost or growth
+    kind: Literal["failure", "hang", "refusal", "timeout", "signal", "slurm", "lost", "growth"]
     status: int
     text: str = ""  # goes on from the node's name
 
@@ -107,13 +112,19 @@ class Verdict(NamedTuple):
     state: str = "stopped"  # as `why` has it
 
 
+class Knocking(NamedTuple):
+    """The helper has yet to reach the store."""
+
+    obstacle: str
+
+
 class Connected(NamedTuple):
     hosts_the_store: bool
     address: str
 
 
 class Disconnected(NamedTuple):
-    kind: str  # lost, error, stranger or other job
+    kind: Literal["lost", "error", "died", "stranger", "other job"]
     detail: str = ""
 
 
@@ -132,10 +143,11 @@ Letter = Union[
     Stop,
     Note,
     Verdict,
+    Knocking,
     Connected,
     Disconnected,
 ]
-HELPERS_OWN = (Connected, Disconnected)
+HELPERS_OWN = (Knocking, Connected, Disconnected)
 KINDS = {kind.__name__: kind for kind in get_args(Letter)}
 
 
@@ -163,6 +175,8 @@ def checked(value: Any, kind: Any) -> Any:
     """Return JSON's value as one of this type, or raise TypeError or ValueError."""
     if get_origin(kind) is Union:
         return checked(value, next((each for each in get_args(kind) if each is type(value)), get_args(kind)[0]))
+    if get_origin(kind) is Literal and value in get_args(kind):
+        return value
     if isinstance(value, list) and get_origin(kind) is Sequence:
         return tuple(checked(each, get_args(kind)[0]) for each in value)
     if isinstance(value, list) and hasattr(kind, "_fields"):

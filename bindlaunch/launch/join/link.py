@@ -20,7 +20,7 @@ FAREWELL_S = 1.0
 
 def start_helper(python: str, env: Mapping[str, str], channel: int) -> int:
     """Return its pid. It is not our child, since all below us is stopped with the ranks, and it heeds only KILL."""
-    env = {**env, "OMP_NUM_THREADS": "1"}
+    env = {**env, "OMP_NUM_THREADS": "1", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}  # it needs no device's plug-in
     answer, tell = os.pipe()
     if (middle := os.fork()) == 0:
         with contextlib.suppress(BaseException):
@@ -78,7 +78,7 @@ class Link:
         if not data:
             self.is_open = False
             self._loop.forget(self._socket.fileno())
-            self._hear("helper", letters.Disconnected("error", "the helper process has died"))
+            self._hear("helper", letters.Disconnected("died"))
         self._unread += data
         if b"\n" in data:
             *lines, self._unread = self._unread.split(b"\n")

@@ -11,20 +11,21 @@ from collections.abc import Callable, Collection, Generator, Iterator
 from bindlaunch.errors import REFUSED
 from bindlaunch.launch.join import letters
 from bindlaunch.launch.join.letters import Letter, Trouble, Verdict
-from bindlaunch.launch.join.meeting import FIRST_REMINDER_S, REMINDER_S, Meeting
+from bindlaunch.launch.join.meeting import JoinWait, Meeting
 from bindlaunch.launch.process.status import signal_name
 from bindlaunch.launch.supervise import actions, events
 from bindlaunch.launch.supervise.actions import Action, Tell
 from bindlaunch.launch.supervise.decisions import NEVER, Decisions, Outcome, allowed_silence
 from bindlaunch.launch.supervise.state import Attempt, JobState
-from bindlaunch.notes import remark, warning
+from bindlaunch.notes import warning
 from bindlaunch.options.supervision import TIMED_OUT, Supervision
 
 DISCONNECTIONS = {
     "lost": "lost the node that hosts the job's store at {endpoint}, so the job ends",
+    "died": "this node's link to the others, a process of {python}, has died, so the node leaves the job",
     "stranger": "{endpoint} is in use by another program; choose another port for this job",
     "other job": "another job meets at {endpoint}; choose another port, or give all nodes the same --rdzv-id",
-    "error": "cannot join the other nodes with {python}: {detail}",
+    "error": "cannot join the other nodes with {python}: {detail}; name a Python whose torch works in PYTHON_EXEC",
 }
 
 
@@ -34,9 +35,10 @@ class MemberState(JobState):
     ) -> None:
         super().__init__(stopping_signals, now)
         self._meeting, self._supervision, self.offer = meeting, supervision, meeting.offer
-        self._began = self._heard = self._beaten = now
-        self._reminder = now + FIRST_REMINDER_S
+        self._heard = self._beaten = now
+        self._wait = JoinWait(meeting.patience.join_s, now)
         self._is_connected = self._has_left = self._is_quiet = self._has_progressed = self.has_ended = False
+        self._obstacle = "PyTorch is still loading here"
         self.start: letters.Start | None = None
         self.stop: letters.Stop | None = None
         self.must_look = False
@@ -53,7 +55,7 @@ class MemberState(JobState):
             self._heard = now
             todo += self._read(event.letter)
         elif isinstance(event, events.Tick):
-            todo += self._keep_in_touch()
+            todo += self._keep_in_touch() if self._is_connected else self._wait_for_the_store()
             self.silent_s = 0.0  # only the coordinator can tell a hang
         elif isinstance(event, events.Started):
             self.names.add(event.rank)
@@ -81,7 +83,9 @@ class MemberState(JobState):
             return [Tell(self.offer)]
         if isinstance(letter, letters.Note):
             return [actions.Say(warning(letter.text))]
-        if isinstance(letter, letters.Start):
+        if isinstance(letter, letters.Knocking):
+            self._obstacle = letter.obstacle
+        elif isinstance(letter, letters.Start):
             self.start, self.stop, self.names = letter, None, set()
             self.must_look = self._is_quiet = self._has_progressed = False
         elif isinstance(letter, letters.Progressed):  # the coordinator counts all as active again
@@ -98,15 +102,13 @@ class MemberState(JobState):
             self._read(Verdict(REFUSED, DISCONNECTIONS[letter.kind].format(**facts)))
         return []
 
+    def _wait_for_the_store(self) -> list[Action]:
+        store = f"the node that hosts the job's store at {self._meeting.endpoint} ({self._obstacle})"
+        news = self._wait.news(store, self.now)
+        return self._read(news) if news else []
+
     def _keep_in_touch(self) -> Iterator[Action]:
-        patience, store = self._meeting.patience, f"the node that hosts the job's store at {self._meeting.endpoint}"
-        if not self._is_connected:
-            if (left_s := self._began + patience.join_s - self.now) <= 0:
-                self._read(Verdict(REFUSED, f"waited {patience.join_s:g} s (--join-timeout) in vain for {store}"))
-            elif self.now >= self._reminder:
-                self._reminder = self.now + REMINDER_S
-                yield actions.Say(remark(f"waiting up to {left_s:.0f} s more for {store}"))
-            return
+        patience = self._meeting.patience
         if self.now - self._heard > patience.node_s:
             self._read(letters.Disconnected("lost"))
         if self.now - self._beaten >= patience.beat_s:

@@ -22,6 +22,7 @@ from bindlaunch.launch.stacks.model import RankView
 from bindlaunch.launch.supervise import actions, events
 from bindlaunch.launch.supervise.supervisor import Supervisor
 from bindlaunch.launch.verdict import gist
+from bindlaunch.notes import warning
 from bindlaunch.policies.document import plan_document
 
 LINGER_S = 3.0  # for the others to fetch the verdict from our store
@@ -122,7 +123,10 @@ class JoinedSupervisor(Supervisor):
     def _share_stacks(self, views: list[RankView]) -> None:
         state = self._state
         stacks = letters.Stacks([view._replace(last_line=None) for view in views])
-        self._tell(stacks if len(letters.sealed(self._box, stacks)) <= MAX_LETTER_BYTES else letters.Stacks(()))
+        if len(letters.sealed(self._box, stacks)) > MAX_LETTER_BYTES:
+            self._output.say(warning(f"this node's stacks are left out: they exceed {MAX_LETTER_BYTES >> 20} MiB"))
+            stacks = letters.Stacks(())
+        self._tell(stacks)
         self._loop.until(lambda: state.stop or state.verdicts or state.told_to_stop(), float("inf"))
 
     def _begin_attempt(self, action: actions.StartRanks) -> None:
