@@ -9,32 +9,33 @@ from bindlaunch.cli.command import Command, require_target
 from bindlaunch.cli.words import split
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.submit import sbatch
-from bindlaunch.jobs.submit.batch import JOBS_FOLDER, Batch, is_array, launch_batch, sweep_batch
+from bindlaunch.jobs.submit.batch import Batch
 from bindlaunch.jobs.submit.blame import blamed_node
+from bindlaunch.jobs.submit.launch import JOBS_FOLDER, launch_batch
+from bindlaunch.jobs.submit.nodes import ListNodes, nodes_if_configured, slurms_nodes
 from bindlaunch.jobs.submit.queue import wait_for_sweep
 from bindlaunch.jobs.submit.rounds import with_warning
 from bindlaunch.jobs.submit.site import layered, site_defaults
+from bindlaunch.jobs.submit.sweep import array_batch, is_array, single_batch
 from bindlaunch.jobs.sweep.runner import SOME_FAILED
 from bindlaunch.jobs.sweep.sources import open_sweep
 from bindlaunch.messages import say
+from bindlaunch.notes import Notes
 from bindlaunch.options import values
-from bindlaunch.options.declaration import (
-    Given,
-    Option,
-    Options,
-    among,
-    flag_of,
-    options_of,
-    read,
-    without,
-)
+from bindlaunch.options.declaration import Given, Option, Options, among, flag_of, options_of, read, without
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS, Array, Slurm, Source, SweepOptions
 from bindlaunch.options.launch import LaunchOptions
+
+JOB_OPTIONS = without(SLURM_OPTIONS, options_of(Array))
 
 
 class Mode(NamedTuple):
     print: Annotated[bool, Option(help="only show the script")] = False
     wait: Annotated[bool, Option(help="wait for the job, and return its status")] = False
+
+    @property
+    def list_nodes(self) -> ListNodes:
+        return nodes_if_configured if self.print else slurms_nodes
 
 
 class Place(NamedTuple):
@@ -62,37 +63,50 @@ def submit(given: Given, words: Sequence[str]) -> int:
     if words[0].endswith((".yaml", ".yml")):
         later, target = split(submit_command, words[1:], "submit")
         return _submit_sweep(site, layered(given, later), [words[0], *target])
-    mode, slurm = read(Mode, given), with_warning(read(Slurm, layered(site, given)))
-    launch = _only(without(given, options_of(Place)), options_of(LaunchOptions), "a single launch")
-    return _hand_over(launch_batch(slurm, launch, words, read(Place, given).dir, save=not mode.print), mode)
+    mode, slurm, notes = read(Mode, given), with_warning(read(Slurm, layered(site, given))), Notes()
+    _refuse_others(given, {**options_of(LaunchOptions, Place), **JOB_OPTIONS}, "a single launch")
+    launch = among(given, options_of(LaunchOptions))
+    return _hand_over(launch_batch(slurm, launch, words, read(Place, given).dir, mode.list_nodes, notes), mode, notes)
 
 
 def _submit_sweep(site: Given, given: Given, words: Sequence[str]) -> int:
-    mode, source = read(Mode, given), read(Source, given)
-    own = _only(without(given, options_of(Source)), {**SWEEP_OPTIONS, **TRIAL_OPTIONS}, "a sweep")
-    file, sweep, _ = open_sweep(source, own, words, read(Slurm, given).job_name if source.param_file else None)
+    mode, source, notes = read(Mode, given), read(Source, given), Notes()
+    own = {**SWEEP_OPTIONS, **TRIAL_OPTIONS}
+    _refuse_others(given, {**own, **SLURM_OPTIONS, **options_of(Source)}, "a sweep")
+    job_name = read(Slurm, given).job_name if source.param_file else None
+    file, sweep, _ = open_sweep(source, among(given, own), words, job_name)
     slurm = with_warning(read(Slurm, layered(site, file.slurm, given)))
-    batch = sweep_batch(slurm, sweep, os.path.basename(file.path), save=not mode.print)
-    if batch is None:
+    if not is_array(slurm, sweep):
+        return _hand_over(single_batch(slurm, sweep, mode.list_nodes, notes), mode, notes)
+    status = 0
+    if batch := array_batch(slurm, sweep, os.path.basename(file.path), mode.list_nodes, notes):
+        status = _hand_over(batch, mode, notes)
+    else:
+        _say(notes)
         say("no trial is left to submit; --retry-failed runs failed ones again, and --rerun all")
-    status = _hand_over(batch, mode) if batch else 0
-    if mode.wait and not mode.print and is_array(slurm, sweep) and not wait_for_sweep(sweep):
+    if mode.wait and not mode.print and not wait_for_sweep(sweep):
         return status or SOME_FAILED
     return status
 
 
-def _hand_over(batch: Batch, mode: Mode) -> int:
+def _hand_over(batch: Batch, mode: Mode, notes: Notes) -> int:
     if mode.print:
-        sys.stdout.write(batch.text)
+        sys.stdout.write(batch.script("."))
+        _say(notes)
         return 0
-    return sbatch.submit(batch, mode.wait)
+    folder = batch.new_folder()
+    _say(notes)
+    return sbatch.submit(batch, folder, mode.wait)
 
 
-def _only(given: Given, options: Options, what: str) -> Given:
-    """Return these options, where nothing else is given but Slurm's and the command's own."""
-    if others := without(given, {**options, **SLURM_OPTIONS, **options_of(Mode)}):
+def _say(notes: Notes) -> None:
+    for note in notes:
+        say(note)
+
+
+def _refuse_others(given: Given, options: Options, what: str) -> None:
+    if others := without(given, {**options, **options_of(Mode)}):
         raise InputError(f"{flag_of(min(others))} does not apply to {what}", remedy="leave it out")
-    return among(given, options)
 
 
 submit_command = Command(
@@ -100,7 +114,7 @@ submit_command = Command(
     "[OPTIONS] TARGET [ARGS...]\n       bindlaunch submit [OPTIONS] FILE.yaml [-- TARGET [ARGS...]]",
     {
         "What to do": options_of(Mode, Place),
-        "Slurm": without(SLURM_OPTIONS, options_of(Array)),
+        "Slurm": JOB_OPTIONS,
         "Job files and arrays": options_of(Source, Array),
     },
     "bindlaunch submit --nodes 2 --gpus 8 --cores 64 --time 48h --nproc_per_node 8 train.py\n"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Task
 from bindlaunch.errors import BindlaunchError
+from bindlaunch.jobs.submit.resources import device_count, node_count
 from bindlaunch.notes import Notes
 from bindlaunch.options.jobs import Slurm
 from bindlaunch.options.launch import Ascend, LaunchOptions
@@ -19,8 +20,9 @@ from bindlaunch.topology.model import Grant, Topology
 UNSEEN = Topology((), (), Grant(frozenset(), frozenset(), frozenset()))
 
 
-def foresee(slurm: Slurm, launch: LaunchOptions, words: Sequence[str], nodes: int, ranks: int | None) -> None:
-    """`ranks` is each node's count, or None if only the node can tell. Then either end of the range may be right."""
+def foresee(slurm: Slurm, launch: LaunchOptions, words: Sequence[str]) -> None:
+    """Where only the node can tell how many ranks it has, either end of the range may be right."""
+    nodes, ranks = node_count(slurm, launch), _known_ranks(slurm, launch)
     try:
         _number(slurm, launch, words, nodes, ranks or 1)
     except BindlaunchError as refusal:
@@ -30,6 +32,15 @@ def foresee(slurm: Slurm, launch: LaunchOptions, words: Sequence[str], nodes: in
             _number(slurm, launch, words, nodes, MAX_LOCAL_RANKS)
         except BindlaunchError:
             raise refusal from None
+
+
+def _known_ranks(slurm: Slurm, launch: LaunchOptions) -> int | None:
+    """Return how many ranks each node will have, unless only the node can tell."""
+    placement, devices = launch.placement, device_count(slurm, launch.placement)
+    wanted = placement.nproc_per_node or (None if launch.ascend.rank_table else 1)
+    if wanted in ("auto", "gpu") and devices:
+        return max(1, devices // (placement.devices_per_rank or 1))
+    return wanted if isinstance(wanted, int) else 1 if slurm.mpi else None
 
 
 def _number(slurm: Slurm, launch: LaunchOptions, words: Sequence[str], nodes: int, ranks: int) -> None:

@@ -16,7 +16,7 @@ from bindlaunch.messages import say
 from bindlaunch.userfile import read_text
 
 SUBMISSIONS = "submissions"  # within a sweep's folder
-JOB_ID_FILE = "job-id"
+JOB_ID_FILE, MANIFEST = "job-id", "manifest.json"  # within a submission's folder
 POLL_S = 5.0
 ENDED_EARLY = ("CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "DEADLINE", "BOOT_FAIL", "OUT_OF_MEMORY")
 
@@ -32,12 +32,12 @@ def queued_trials(submissions: str) -> Queued:
     paths = glob.glob(os.path.join(glob.escape(submissions), "*", JOB_ID_FILE))
     folders = {read_text(path, "job id", 1).strip(): os.path.dirname(path) for path in paths}
     elements: dict[str, set[str]] = {}
-    for line in _squeue("--all", "--array", f"--user={os.getuid()}", "--format=%F %K") if folders else ():
+    for line in _squeue("--array", "--format=%F %K") if folders else ():
         job, _, element = line.partition(" ")
         elements.setdefault(job, set()).add(element.strip())
     ids, turns = set[str](), 0
     for job in elements.keys() & folders.keys():
-        manifest = store.load(os.path.join(folders[job], "manifest.json"), "parts")
+        manifest = store.load(os.path.join(folders[job], MANIFEST), "parts")
         for index, part in enumerate(manifest["parts"]):
             if str(index) in elements[job]:
                 ids.update(trial["id"] for trial in part)
@@ -68,20 +68,17 @@ def wait_for_sweep(sweep: Sweep) -> bool:
 def early_end(job: str, cluster: str) -> str | None:
     """Return the state of a job that did not run to its end. sbatch --wait gives 0 for one that never began."""
     where = [f"--clusters={cluster}"] if cluster else []
-    lines = _squeue("--all", "--states=all", f"--user={os.getuid()}", "--format=%F %T", *where)
+    lines = _squeue("--states=all", "--format=%F %T", *where)
     return next((state for state in ENDED_EARLY if f"{job} {state}" in lines), None)
 
 
 def _squeue(*options: str) -> list[str]:
+    command = ["squeue", "--noheader", "--all", f"--user={os.getuid()}", *options]
     try:
-        done = subprocess.run(["squeue", "--noheader", *options], capture_output=True, text=True, timeout=30)
-        complaint = (
-            (done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}") if done.returncode else None
-        )
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30)
+        if not done.returncode:
+            return done.stdout.splitlines()
+        complaint = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
     except (OSError, subprocess.TimeoutExpired) as error:
         complaint = str(error)
-    if complaint:
-        raise LaunchError(
-            f"cannot learn what is queued: squeue failed ({complaint})", remedy="try again once it answers"
-        )
-    return done.stdout.splitlines()
+    raise LaunchError(f"cannot learn what is queued: squeue failed ({complaint})", remedy="try again once it answers")

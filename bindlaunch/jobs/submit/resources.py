@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import os
+from typing import Optional
 
 from bindlaunch.ascend.files import read_table
 from bindlaunch.errors import InputError, counted
 from bindlaunch.idlist import whole_number
-from bindlaunch.options.declaration import (
-    chosen,
-)
-from bindlaunch.options.jobs import Array, Running, Slurm
+from bindlaunch.options.declaration import chosen
+from bindlaunch.options.jobs import Running, Slurm
 from bindlaunch.options.launch import Ascend, LaunchOptions, Nodes
 from bindlaunch.options.placement import Placement
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.options.values import NodeRange
 from bindlaunch.planning.table import AUTO, auto_is_for_one_server
 
+Directives = dict[str, Optional[str]]  # sbatch's options by name, with None for a flag
 PLACE_OPTIONS = ("node_rank", "master_addr", "hostfile", "standalone", "rdzv_endpoint")
 DEVICE_RESOURCES = ("gpu", "dcu", "npu", "hcu", "ascend")
 # sbatch's options that we set, or that would contradict them, and the option of ours to use
@@ -33,9 +33,9 @@ def device_request(slurm: Slurm, placement: Placement) -> tuple[str, int] | None
     """Return the kind and number of accelerators on each node: those asked for, or those that the launch needs."""
     entries = [entry.split(":") for resource in _resources(slurm) for entry in resource.split(",")]
     requests = [
-        (":".join(parts[:-1]), count) if (count := whole_number(parts[-1])) else (":".join(parts), 1)
+        (":".join(parts[:-1]), count) if count else (":".join(parts), 1)
         for parts in entries
-        if parts[0].lower() in DEVICE_RESOURCES
+        if parts[0].lower() in DEVICE_RESOURCES and (count := whole_number(parts[-1])) != 0
     ]
     ranks = placement.nproc_per_node or 1
     if len(requests) > 1:
@@ -57,10 +57,8 @@ def _resources(slurm: Slurm) -> list[str]:
     return [resource for resource in (slurm.gpus, slurm.gres) if resource]
 
 
-def directives(
-    slurm: Slurm, launch: LaunchOptions, share: int | None, trials: int | None = None
-) -> dict[str, str | None]:
-    """Return sbatch's options by name. Each node has one task, the launcher, unless MPI needs one for each rank.
+def directives(slurm: Slurm, launch: LaunchOptions, share: int | None, trials: int | None = None) -> Directives:
+    """Each node has one task, the launcher, unless MPI needs one for each rank.
 
     `share` is the number of cores that go with the devices, if that is known.
     """
@@ -69,24 +67,13 @@ def directives(
     devices = device_count(slurm, placement)
     ranks = _ranks_of(placement, devices, trials is not None) * (trials or 1)
     tasks = ranks if slurm.mpi else 1
-    asked: dict[str, str | None] = {"nodes": str(node_count(slurm, launch)), "ntasks-per-node": str(tasks)}
+    asked: Directives = {"nodes": str(node_count(slurm, launch)), "ntasks-per-node": str(tasks)}
     resources = _resources(slurm)
     if devices and not device_count(slurm, Placement()):
         resources.append(f"gpu:{devices}")
     if resources:
         asked["gres"] = ",".join(resources)
-    needed = ranks * (placement.cores_per_rank or 1)
-    usual = needed if placement.cores_per_rank else max(needed, share or devices)
-    cores = slurm.cores or (usual if usual > 1 else None)
-    if cores and cores < needed and placement.cpu not in ("node", "socket", "l3", "off"):
-        raise InputError(
-            f"--cores {cores} is too few for {counted(ranks, 'rank')} that need {needed}", remedy="ask for that many"
-        )
-    if is_exclusive(slurm):  # a step that names its cores gets no others, and the memory does not come by itself
-        asked.update({"exclusive": None, **({"mincpus": str(slurm.cores or needed)} if cores else {})})
-        asked.update({} if any(option.startswith("--mem-per") for option in slurm.sbatch) else {"mem": "0"})
-    elif cores:  # Slurm counts hardware threads unless told otherwise
-        asked.update({"cpus-per-task": str(max(1, cores // tasks)), "threads-per-core": "1"})
+    asked.update(_core_directives(slurm, placement, ranks, tasks, share or devices))
     signal = slurm.signal and f"{'B:USR1' if slurm.continue_ else slurm.signal.name}@{slurm.signal.lead_s}"
     passed_on = {"mem": slurm.memory, "time": slurm.time, "partition": slurm.partition, "account": slurm.account}
     asked.update({name: value for name, value in {**passed_on, "signal": signal}.items() if value})
@@ -95,6 +82,20 @@ def directives(
     if slurm.requeue:
         asked.update({"requeue": None, "open-mode": "append"})
     return {**asked, **_further_directives(slurm)}
+
+
+def _core_directives(slurm: Slurm, placement: Placement, ranks: int, tasks: int, share: int) -> Directives:
+    needed = ranks * (placement.cores_per_rank or 1)
+    usual = needed if placement.cores_per_rank else max(needed, share)
+    cores = slurm.cores or (usual if usual > 1 else None)
+    if cores and cores < needed and placement.cpu not in ("node", "socket", "l3", "off"):
+        raise InputError(f"--cores {cores} is too few for {counted(ranks, 'rank')}", remedy=f"ask for {needed} or more")
+    if not is_exclusive(slurm):  # Slurm counts hardware threads unless told otherwise
+        return {"cpus-per-task": str(max(1, cores // tasks)), "threads-per-core": "1"} if cores else {}
+    # A step that names its cores gets no others, and the memory does not come by itself.
+    fewest = {"mincpus": str(slurm.cores or needed)} if cores else {}
+    memory = {} if any(option.startswith("--mem-per") for option in slurm.sbatch) else {"mem": "0"}
+    return {"exclusive": None, **fewest, **memory}
 
 
 def _refuse_what_slurm_decides(launch: LaunchOptions) -> None:
@@ -108,10 +109,11 @@ def _refuse_what_slurm_decides(launch: LaunchOptions) -> None:
         raise InputError(f"{option.flag} has no place in a batch job, where Slurm decides it", remedy="leave it out")
 
 
-def _further_directives(slurm: Slurm) -> dict[str, str | None]:
+def _further_directives(slurm: Slurm) -> Directives:
     also_ours = Slurm(partition=slurm.partition, account=slurm.account, job_name=slurm.job_name)
     reserved = {**RESERVED, **{option.flag[2:]: option.flag for option, _ in chosen(also_ours)}}
-    reserved.update({"no-requeue": "--continue or that, not both"} if slurm.continue_ else {})
+    if slurm.requeue:
+        reserved["no-requeue"] = f"either it or {'--continue' if slurm.continue_ else '--requeue'}"
     asked = {}
     for option in slurm.sbatch:
         name, equals, value = option[2:].partition("=")
@@ -143,9 +145,9 @@ def with_table_shape(slurm: Slurm, launch: LaunchOptions) -> LaunchOptions:
     )
 
 
-def trials_at_once(array: Array, running: Running, placement: Placement, devices: int) -> int:
+def trials_at_once(slurm: Slurm, running: Running, placement: Placement) -> int:
     """Return how many trials an element of the array runs side by side."""
-    if not devices:
+    if not (devices := device_count(slurm, placement)):
         if running.trials_per_device:
             raise InputError(
                 "--trials-per-device needs accelerators, and none is asked for", remedy="add --gpus N or --gres"
@@ -156,9 +158,10 @@ def trials_at_once(array: Array, running: Running, placement: Placement, devices
     wanted = running.parallel or room
     if wanted > room:
         raise InputError(
-            f"--parallel {wanted}: the devices asked for have room for {room}", remedy="see --trials-per-device"
+            f"--parallel {wanted}: the devices asked for have room for {room}",
+            remedy="ask for more, or share them with --trials-per-device",
         )
-    for flag, count in (("--parallel", wanted), ("--trials-per-job", array.trials_per_job or room)):
+    for flag, count in (("--parallel", wanted), ("--trials-per-job", slurm.array.trials_per_job or room)):
         if count < groups:
             raise InputError(
                 f"{flag} {count} would leave some of the {devices} devices idle", remedy="ask for fewer of them"
@@ -169,18 +172,11 @@ def trials_at_once(array: Array, running: Running, placement: Placement, devices
 def node_count(slurm: Slurm, launch: LaunchOptions) -> int:
     stated = launch.nodes.nnodes
     nodes = slurm.nodes or (stated.most if stated else 1)
-    if stated and (nodes < stated.most if launch.nodes.is_elastic else nodes != stated.most):
-        raise InputError(f"--nnodes does not say {nodes} as --nodes does", remedy="give --nodes alone")
+    if stated and launch.nodes.is_elastic and nodes < stated.most:
+        raise InputError(f"--nnodes goes up to {stated.most}, but --nodes is {nodes}", remedy="leave --nodes out")
+    if stated and not launch.nodes.is_elastic and nodes != stated.most:
+        raise InputError(f"--nnodes is {stated.most}, but --nodes is {nodes}", remedy="give --nodes alone")
     return nodes
-
-
-def known_ranks(slurm: Slurm, launch: LaunchOptions) -> int | None:
-    """Return how many ranks each node will have, unless only the node can tell."""
-    placement, devices = launch.placement, device_count(slurm, launch.placement)
-    wanted = placement.nproc_per_node or (None if launch.ascend.rank_table else 1)
-    if wanted in ("auto", "gpu") and devices:
-        return max(1, devices // (placement.devices_per_rank or 1))
-    return wanted if isinstance(wanted, int) else 1 if slurm.mpi else None
 
 
 def _ranks_of(placement: Placement, devices: int, packs_trials: bool) -> int:

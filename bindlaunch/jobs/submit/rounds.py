@@ -15,18 +15,22 @@ PREAMBLE = ["warned=", "trap 'warned=1' USR1"]
 
 
 def with_warning(slurm: Slurm) -> Slurm:
-    """Add the warning that --continue needs."""
+    """Add the warning that --continue needs, and refuse one that would leave no time to work."""
     if slurm.avoid_blamed and not slurm.continue_:
         raise InputError("--avoid-blamed is for the next round, and there is none", remedy="add --continue N")
+    if not slurm.time:
+        if slurm.continue_:
+            raise InputError("--continue must know the length of a round", remedy="add --time")
+        return slurm
+    limit_s = round(values.seconds(slurm.time))
+    if slurm.signal and slurm.signal.lead_s >= limit_s:
+        raise InputError(
+            f"a warning {slurm.signal.lead_s} s before the end of {slurm.time} would come as soon as the job begins",
+            remedy="raise --time, or lower --signal",
+        )
     if not slurm.continue_:
         return slurm
-    if not slurm.time:
-        raise InputError("--continue must know the length of a round", remedy="add --time")
-    limit_s = round(values.seconds(slurm.time))
-    signal = slurm.signal or EndSignal("USR1", min(USUAL_LEAD_S, limit_s // 4))
-    if signal.lead_s >= limit_s:
-        raise InputError("the warning would come as soon as a round begins", remedy="raise --time, or lower --signal")
-    return slurm._replace(signal=signal, requeue=True)
+    return slurm._replace(signal=slurm.signal or EndSignal("USR1", min(USUAL_LEAD_S, limit_s // 4)), requeue=True)
 
 
 def saving_s(slurm: Slurm) -> int | None:
@@ -38,7 +42,6 @@ def saving_s(slurm: Slurm) -> int | None:
 
 
 def round_lines(step: str, slurm: Slurm, is_array: bool, starts_steps: bool, blame: str) -> list[str]:
-    """`blame`, if any, is a command that prints the host at fault since the time that follows it."""
     job = '"${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID"' if is_array else '"$SLURM_JOB_ID"'
     rounds, signal = slurm.continue_, slurm.signal.name if slurm.signal else ""
     on_failure = [

@@ -13,6 +13,7 @@ from bindlaunch.errors import LaunchError
 from bindlaunch.jobs.metrics import last_match
 from bindlaunch.jobs.submit.batch import Batch
 from bindlaunch.jobs.submit.queue import JOB_ID_FILE, early_end
+from bindlaunch.jobs.submit.resources import Directives
 from bindlaunch.jobs.submit.script import option_words
 from bindlaunch.launch.process.programs import find_program
 from bindlaunch.messages import say
@@ -35,21 +36,18 @@ def passed_on(env: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def submit(batch: Batch, wait: bool) -> int:
+def submit(batch: Batch, folder: str, wait: bool) -> int:
     """Save the script, submit it and print the job's id. Return 0, or with `wait` the job's status."""
-    path = os.path.abspath(os.path.join(batch.folder, "job.sbatch"))
-    userfile.replace(path, batch.text)
+    home = os.path.abspath(folder)
+    path, directives = os.path.join(home, "job.sbatch"), batch.directives(home)
+    userfile.replace(path, batch.script(home))
     if not find_program("sbatch"):
         raise LaunchError(
             "sbatch is not on PATH", remedy=f"the script is saved as {path}, to be submitted from a login node"
         )
-    for log in filter(None, map(batch.directives.get, ("output", "error"))):
-        # Slurm does not create a log's folder, and fails the job without a word.
-        if "%" not in (folder := os.path.dirname(log)):
-            with userfile.os_errors(f"cannot create {folder}"):
-                os.makedirs(folder or ".", exist_ok=True)
+    _make_log_folders(directives)
     env = passed_on(os.environ)
-    command = ["sbatch", "--parsable", *(["--wait"] if wait else []), *option_words(batch.directives), path]
+    command = ["sbatch", "--parsable", *(["--wait"] if wait else []), *option_words(directives), path]
     if wait and find_program("stdbuf"):  # sbatch would keep the id in its buffer until the job ends
         command = ["stdbuf", "-oL", *command]
     with subprocess.Popen(
@@ -61,9 +59,9 @@ def submit(batch: Batch, wait: bool) -> int:
         ).partition(";")
         if not job:
             raise LaunchError(f"sbatch did not accept {path}", remedy="correct what it says above")
-        userfile.replace(os.path.join(batch.folder, JOB_ID_FILE), job + "\n")
+        userfile.replace(os.path.join(folder, JOB_ID_FILE), job + "\n")
         print(job, flush=True)
-        say(f"submitted job {job}; its folder is {batch.folder}")
+        say(f"submitted job {job}; its folder is {folder}")
         try:
             status = sbatch.wait()
         except KeyboardInterrupt:
@@ -73,10 +71,18 @@ def submit(batch: Batch, wait: bool) -> int:
     if wait and not status and (state := early_end(job, cluster)):
         say(f"job {job} ended as {state}")
         return 1
-    return _first_failure(batch, job) or status if status in STOPPED_BY_SRUN else status
+    return _first_failure(directives, job) or status if status in STOPPED_BY_SRUN else status
 
 
-def _first_failure(batch: Batch, job: str) -> int:
+def _make_log_folders(directives: Directives) -> None:
+    """Slurm does not create a log's folder, and fails the job without a word."""
+    for log in filter(None, map(directives.get, ("output", "error"))):
+        if "%" not in (folder := os.path.dirname(log)):
+            with userfile.os_errors(f"cannot create {folder}"):
+                os.makedirs(folder or ".", exist_ok=True)
+
+
+def _first_failure(directives: Directives, job: str) -> int:
     """srun returns its tasks' highest status, which is that of one that it stopped. Its log has the other."""
-    log = batch.directives.get("error") or batch.directives["output"] or ""
+    log = directives.get("error") or directives["output"] or ""
     return int(last_match(FAILED_TASK, re.sub("%[%j]", lambda found: job if "j" in found[0] else "%", log)) or 0)
