@@ -24,10 +24,10 @@ from bindlaunch.options.declaration import (
 from bindlaunch.options.launch import LaunchOptions, Nodes
 from bindlaunch.options.placement import Machine, Placement
 from bindlaunch.planning.host import Host, host_with, usable_topology
-from bindlaunch.planning.membership import TaskCountError
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan
 from bindlaunch.planning.reserve import reserve
+from bindlaunch.planning.task_job import TaskCountError
 from bindlaunch.policies.plan import BEFORE_BINDING, PLANNED_CPUS, PLANNED_DEVICES, RankPlan
 from bindlaunch.processes import require_linux
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from bindlaunch.context.model import MAX_LOCAL_RANKS
 from bindlaunch.errors import InputError, excerpt
 
 MAX_HOSTFILE_MIB = 4
@@ -15,7 +16,7 @@ LINE = re.compile(
 
 def parse_hostfile(text: str, path: str) -> dict[str, int | None]:
     """Return the hosts in order, each with its slots if the file gives any. A name that is repeated counts them."""
-    lines: dict[str, list[int | None]] = {}
+    hosts: dict[str, int | None] = {}
     for number, line in enumerate(text.split("\n"), 1):
         if not (entry := line.partition("#")[0].strip()):
             continue
@@ -26,7 +27,12 @@ def parse_hostfile(text: str, path: str) -> dict[str, int | None]:
                 f"{path}, line {number}: {excerpt(entry)} is not a host with its slots",
                 remedy="write it as `node1 slots=8`",
             )
-        lines.setdefault(found["host"], []).append(int(slots) if slots else None)
-    if not lines:
+        host, count = found["host"], int(slots) if slots else None
+        hosts[host] = (hosts[host] or 1) + (count or 1) if host in hosts else count
+        if (hosts[host] or 1) > MAX_LOCAL_RANKS:
+            raise InputError(
+                f"{path}, line {number}: {host} has more than {MAX_LOCAL_RANKS} slots", remedy="give one for each rank"
+            )
+    if not hosts:
         raise InputError(f"{path} names no host", remedy="write one a line, as `node1 slots=8`")
-    return {host: None if each == [None] else sum(count or 1 for count in each) for host, each in lines.items()}
+    return hosts

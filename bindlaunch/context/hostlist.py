@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from bindlaunch.context.model import MAX_NODES
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.idlist import whole_number
 
-MAX_HOSTS = 1_000_000
 MAX_GROUPS = 8
 
 Span = tuple[range, int]  # numbers, and the width that they are padded to
@@ -18,7 +18,7 @@ def hosts(text: str) -> Iterator[str]:
     """Check the whole list, then return its names one by one."""
     patterns, total = [], 0
     if re.search(r"[\[\]]", re.sub(r"\[[^\[\]]*\]", "", text)):
-        raise InputError(f"the host list {excerpt(text)} has an unmatched bracket")
+        raise _bad_list(f"the host list {excerpt(text)} has an unmatched bracket")
     for pattern in re.findall(r"(?:[^,\s\[]|\[[^\]]*\])+", text):
         pieces = re.split(r"[\[\]]", pattern)
         groups = [[_span(part, text) for part in group.split(",")] for group in pieces[1::2]]
@@ -26,9 +26,9 @@ def hosts(text: str) -> Iterator[str]:
         for group in groups[:MAX_GROUPS]:
             names *= sum(numbers.stop - numbers.start for numbers, _ in group)
         total += names
-        if total > MAX_HOSTS or len(groups) > MAX_GROUPS:
-            raise InputError(
-                f"the host list {excerpt(text)} has more than {MAX_HOSTS} names or {MAX_GROUPS} brackets in one"
+        if total > MAX_NODES or len(groups) > MAX_GROUPS:
+            raise _bad_list(
+                f"the host list {excerpt(text)} has more than {MAX_NODES} names or {MAX_GROUPS} brackets in one"
             )
         patterns.append((pieces[::2], groups))
     return (name for words, groups in patterns for name in _names(words, groups))
@@ -38,7 +38,7 @@ def _span(part: str, text: str) -> Span:
     low, dash, high = part.strip().partition("-")
     first, last = whole_number(low), whole_number(high if dash else low)
     if first is None or last is None or last < first:
-        raise InputError(f"the host list {excerpt(text)} has {excerpt(part)} where a range such as 01-04 belongs")
+        raise _bad_list(f"the host list {excerpt(text)} has {excerpt(part)} where a range such as 01-04 belongs")
     return range(first, last + 1), len(low)
 
 
@@ -64,8 +64,12 @@ def count_before(text: str, position: int) -> int:
         number, cross, times = part.strip().removesuffix(")").partition("(x")
         count, repeats = whole_number(number), whole_number(times if cross else "1")
         if count is None or repeats is None:
-            raise InputError(f"{excerpt(text)} is not a list of counts such as 2(x3),1")
+            raise _bad_list(f"{excerpt(text)} is not a list of counts such as 2(x3),1")
         if left <= repeats:
             return total + left * count
         left, total = left - repeats, total + repeats * count
-    raise InputError(f"the list of counts {excerpt(text)} has no entry for node {position - 1}")
+    raise _bad_list(f"the list of counts {excerpt(text)} has no entry for node {position - 1}")
+
+
+def _bad_list(text: str) -> InputError:
+    return InputError(text, remedy="unset the SLURM_ variables that srun has not set")

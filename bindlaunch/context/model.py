@@ -12,6 +12,7 @@ LOOPBACK = "127.0.0.1"
 LOCAL_NAMES = ("localhost", LOOPBACK, "::1")
 DEFAULT_PORT = 29500
 MAX_LOCAL_RANKS = 4096
+MAX_NODES = 1_000_000
 CHOSEN_MASTER = "BINDLAUNCH_MASTER"  # marks a MASTER_ADDR as ours, for a job that one of the ranks submits
 
 

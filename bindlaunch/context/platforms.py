@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Optional
 
-from bindlaunch.context.model import Process
-from bindlaunch.errors import InputError, excerpt
+from bindlaunch.context.model import MAX_NODES, Process
+from bindlaunch.errors import InputError
 
 Env = Mapping[str, str]
 
@@ -117,12 +117,21 @@ PLATFORMS: tuple[tuple[str, Callable[[Env], bool], Callable[[Env], Pod]], ...] =
 def find_pod(env: Env) -> Optional[tuple[str, Pod]]:
     """Return the platform's name, and what it says. `env` has HOSTNAME."""
     for name, fits, read in PLATFORMS:
-        try:
-            if fits(env):
-                return name, read(env)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise InputError(
-                f"the variables of {name} cannot be understood ({excerpt(error)})",
-                remedy="give --nnodes, --node-rank and --master-addr, or --standalone",
-            ) from None
+        if fits(env):
+            try:
+                return name, _checked(read(env))
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+                reason = f"{error} is missing" if isinstance(error, KeyError) else str(error)[:100]
+                raise InputError(
+                    f"the variables of {name} cannot be understood ({reason})",
+                    remedy="give --nnodes, --node-rank and --master-addr, or --standalone",
+                ) from None
     return None
+
+
+def _checked(pod: Pod) -> Pod:
+    if (pod.nnodes or 0) > MAX_NODES:
+        raise ValueError(f"they count more than {MAX_NODES} nodes")
+    if not 0 <= (pod.port or 0) <= 65535:
+        raise ValueError(f"{pod.port} is not a port")
+    return pod

@@ -9,8 +9,9 @@ from bindlaunch.notes import Notes
 from bindlaunch.options.placement import BindMap
 from bindlaunch.options.rules import AROUND_EXEC
 from bindlaunch.options.supervision import Supervision
-from bindlaunch.planning.membership import completed, job_of_node, job_of_task
+from bindlaunch.planning.membership import job_of_node
 from bindlaunch.planning.observe import Observed
+from bindlaunch.planning.task_job import completed_task, job_of_task
 from bindlaunch.policies.mapfile import require_entries
 
 FOLDER_PLACEHOLDERS = ("{rank}", "{local_rank}", "{device_id}", "{device_ids}")
@@ -24,7 +25,7 @@ def number_job(observed: Observed, notes: Notes) -> tuple[Job, Task | None]:
 
         job, own = job_of_table(observed, observed.table, notes)
     elif own:
-        own = completed(observed, own, notes)
+        own = completed_task(observed, own, notes)
         job = job_of_task(observed, own, notes)
     else:
         job = job_of_node(observed)

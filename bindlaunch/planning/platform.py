@@ -84,8 +84,10 @@ def _pod_defaults(options: LaunchOptions, env: Mapping[str, str], notes: Notes) 
             remedy=f"add --nnodes {count} if they count nodes, or --standalone",
         )
         return alone
-    if place is None or place >= count or not (master or has_master):
-        lacks = "--node-rank" if place is None or place >= count else "--master-addr HOST"
+    if place is not None and place >= count:
+        raise InputError(f"{seen}, but nodes count from 0", remedy="give the right --node-rank, or add --standalone")
+    if place is None or not (master or has_master):
+        lacks = "--node-rank" if place is None else "--master-addr HOST"
         raise InputError(f"{seen}, which is not enough to join the others", remedy=f"add {lacks}, or --standalone")
     if fits_this_node and "KUBERNETES_SERVICE_HOST" not in env:
         notes.warn(seen, remedy="if WORLD_SIZE counts this node's ranks, add --standalone")

@@ -91,6 +91,10 @@ def test_a_launch_within_some_launchers_rank_is_no_pod():
         ({**TWO_TASKS, "HOSTNAME": "renamed"}, "--node-rank"),
         ({"SM_HOSTS": "[algo-1"}, "--nnodes"),
         ({"CLUSTER_SPEC": "[]"}, "--nnodes"),
+        ({"CLUSTER_SPEC": "{}"}, "'cluster' is missing"),
+        ({"CLUSTER_SPEC": SPEC.replace("2222", "99999")}, "99999 is not a port"),
+        ({**BY_RANK, "WORLD_SIZE": "1000001"}, "more than 1000000 nodes"),
+        ({**BY_RANK, "RANK": "3"}, "node 3 of 3, but nodes count from 0"),
         ({"AZUREML_RUN_ID": "r", "NODE_RANK": "0", **BY_RANK}, "bindlaunch exec"),
         ({"PET_MAX_RESTARTS": "many"}, "PET_MAX_RESTARTS"),
     ],
@@ -124,9 +128,16 @@ def test_a_hostfile_gives_the_place_by_this_hosts_name(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
-    [("a\nb\n", "is none of those in hosts (a, b)"), ("a\nb slots=x\n", "hosts, line 2"), ("# none\n", "no host")],
+    ("text", "options", "cause"),
+    [
+        ("a\nb\n", (), "is none of those in hosts (a, b)"),
+        ("a\nlocalhost\n", ("--nnodes", 1), "is none of those in the first 1 of hosts (a)"),
+        ("a\nb\n", ("--node-rank", 2), "--node-rank 2 is beyond hosts (a, b)"),
+        ("a\nb slots=x\n", (), "hosts, line 2"),
+        ("a slots=4096\na\n", (), "line 2: a has more than 4096 slots"),
+        ("# none\n", (), "no host"),
+    ],
 )
-def test_a_bad_hostfile(text, cause):
+def test_a_bad_hostfile(text, options, cause):
     write("hosts", text)
-    assert cause in refusal(run("--hostfile", "hosts", "true"))
+    assert cause in refusal(run("plan", "--hostfile", "hosts", *options))
