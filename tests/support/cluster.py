@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
 
 from tests.support import needs
-from tests.support.running import ROOT, call, output
+from tests.support.running import PATIENCE_S, ROOT, call, output, read, wait_for
 
 SLURM_UP = ROOT / "tests/lab/slurm-up"
 SLURM = [needs.namespaces, needs.programs("slurmctld", "slurmd", "srun", "munged", "ip")]
@@ -22,6 +23,8 @@ PRIVATE_NETWORK = (
     'ip link set lo up && ip addr add 127.0.0.2/8 dev lo && exec "$@"',
     "-",
 )
+PLACE = ("sh", "-c", "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $(uname -n) $MASTER_ADDR")
+A_TASK_A_NODE = ("srun", "-N2", "--ntasks-per-node=1")
 ALL_REDUCE = """
     import os, sys
     from mpi4py import MPI
@@ -48,3 +51,17 @@ def slurm_cluster():
             yield {"SLURM_CONF": f"{folder}/slurm.conf", "PATH": path, "GLOO_SOCKET_IFNAME": "lo", **OPEN_MPI}
         finally:
             output(call(SLURM_UP, "stop", folder))
+
+
+def queued(*arguments, **options):
+    return output(call("sbatch", "--parsable", "--output=job.out", *arguments, **options)).strip()
+
+
+def ended(job):
+    """Return the job's state and exit code."""
+    wait_for(lambda: not call("squeue", "--noheader", f"--jobs={job}").stdout, 2 * PATIENCE_S)
+    return re.search(r"JobState=(\w+).*ExitCode=(\d+)", output(call("scontrol", "-o", "show", "job", job))).groups()
+
+
+def logs():
+    return "".join(read(path) for path in Path().rglob("slurm-*.out"))

@@ -9,27 +9,12 @@ from pathlib import Path
 import pytest
 
 from tests.support import needs
-from tests.support.cluster import SLURM, slurm_cluster
+from tests.support.cluster import SLURM
 from tests.support.machines import Machine
 from tests.support.running import EXAMPLES, PATIENCE_S, call, output, read, run, wait_for, wait_for_files, write
 
 pytestmark = [*SLURM, pytest.mark.xdist_group("experiments")]
 LONG = pytest.mark.long
-
-
-@pytest.fixture(scope="module")
-def cluster():
-    with slurm_cluster() as variables:
-        yield variables
-
-
-@pytest.fixture(autouse=True)
-def _reaching_it(cluster, monkeypatch):
-    for name, value in cluster.items():
-        monkeypatch.setenv(name, value)
-    yield
-    call("scancel", f"--user={os.getuid()}")
-    wait_for(lambda: not call("squeue", "--noheader").stdout)
 
 
 def submitted(*arguments, **options):
