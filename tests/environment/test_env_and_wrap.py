@@ -26,6 +26,12 @@ def test_a_file_of_variables_as_users_save_it(encoding, end):
     assert [env[name] for name in "ABCD"] == ["x y", "${HOME}/é", "1", "typed"]
 
 
+def test_a_value_that_the_locale_cannot_spell_arrives_as_utf_8():
+    Path("job.env").write_bytes("A=é".encode())
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    assert output(run("exec", "--env-file", "job.env", "printenv", "A", env=ascii_only, encoding="utf-8")) == "é\n"
+
+
 @pytest.mark.parametrize("line", ["s3cret", "A='s3cret", "my key=s3cret", "A=s3cret" + "x" * 100_000])
 def test_a_bad_line_is_named_and_not_shown(line):
     write("job.env", f"A=1\n\n{line}\n")

@@ -3,9 +3,12 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import given
 
+from bindlaunch.jobs.submit.nodes import least_share
 from tests.support.running import call, output, read, refusal, run, write
 from tests.support.tables import saved, table
+from tests.test_parsers import damaged
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +102,10 @@ def test_the_request_follows_from_the_launch(options, expected):
         (("--master-addr", "h"), "Slurm decides"),
         (("--continue", 2), "add --time"),
         (("--continue", 2, "--time", "1m", "--signal", "USR1@2m"), "raise --time"),
+        (("--time", "1m", "--signal", "TERM@5m"), "300 s before the end of 0:01:00"),
+        (("--requeue", "--sbatch=--no-requeue"), "either it or --requeue"),
+        (("--launcher", " "), "--launcher: the value is empty"),
+        (("--max-running", 2), "single launch"),
         (("--retries", 1), "single launch"),
         (("--account", "mine", "--sbatch=--account=other"), "use --account"),
         (("--partition", "gpu", "--sbatch=--part=debug"), "use --partition"),
@@ -155,6 +162,7 @@ def test_a_request_for_devices_replaces_the_sites():
     write("site.yaml", "slurm: {gpus: 1}")
     assert "--gres=dcu:4" in directives("--gres", "dcu:4", "train.py")
     assert "gres" not in script("--gpus", 0, "train.py")
+    assert "--cpus-per-task=2" in directives("--gres", "gpu:0", "--nproc-per-node", 2, "train.py")
 
 
 def test_a_job_file_that_is_one_run_may_span_nodes():
@@ -214,4 +222,36 @@ def test_a_failing_squeue_is_no_empty_queue():
 
 def test_a_term_before_the_time_limit_leaves_that_long_to_save():
     assert " run --grace=300 -- " in script("--signal", "TERM@5m", "train.py")
-    assert " run --grace=1m -- " in script("--signal", "TERM@5m", "--grace", "1m", "train.py")
+    done = run("submit", "--print", "--nodes", 2, "--signal", "TERM@5m", "--grace", "1m", "train.py")
+    assert " run --grace=1m -- " in output(done) and "KillWait" in done.stderr
+
+
+def test_a_trials_folder_is_made_where_only_a_variable_names_it():
+    write("bin/sbatch", "#!/bin/sh\necho 77", 0o755)
+    output(run("submit", "--nodes", 2, write("job.yaml", "command: train.py\nenv: {OUT: '{trial_dir}'}")))
+    (folder,) = Path().glob("job.sweep/*")
+    assert f"--env=OUT={folder.absolute()} " in read(next(Path().rglob("job.sbatch")))
+
+
+NODES = (
+    "NodeName=a CPUEfctv=124 CPUTot=128 Gres=gpu:a100:8(S:0,1) ThreadsPerCore=2 Partitions=big,all Comment=CPUEfctv=2\n"
+    "NodeName=b CPUTot=16 Gres=gpu:t4:2,gpu:v100:2,dcu:4 ThreadsPerCore=1 Partitions=small,all"
+)
+
+
+@pytest.mark.parametrize(
+    ("partitions", "resource", "count", "cores"),
+    [("big", "gpu", 4, 31), (None, "gpu", 4, 16), ("all", "gpu:t4", 1, 8), ("big", "dcu", 1, None)],
+)
+def test_the_devices_share_of_the_cores(partitions, resource, count, cores):
+    assert least_share(NODES, partitions, resource, count) == cores
+
+
+@given(damaged(NODES))
+def test_any_listing_of_nodes_gives_a_share_or_none(listing):
+    assert (least_share(listing, "all", "gpu", 2) or 0) >= 0
+
+
+def test_a_nodes_reason_need_not_be_utf_8():
+    write("bin/scontrol", "#!/bin/sh\nprintf 'CPUTot=8 Gres=gpu:2 ThreadsPerCore=1 Reason=d\\351fekt'", 0o755)
+    assert "--cpus-per-task=4" in output(run("submit", "--print", "--gpus", 1, "train.py", env={"SLURM_CONF": "none"}))

@@ -30,7 +30,8 @@ def launch_batch(
     launch = with_table_shape(slurm, read(LaunchOptions, given))
     asked = directives(slurm, launch, cores_beside(slurm, launch.placement, list_nodes, notes))
     foresee(slurm, launch, target)
-    if slurm.signal and slurm.signal.name in STOPPING_SIGNALS and "no-kill" not in asked and asked["nodes"] != "1":
+    srun_kills_others = asked["nodes"] != "1" and not (slurm.mpi or launch.nodes.is_elastic)
+    if slurm.signal and slurm.signal.name in STOPPING_SIGNALS and srun_kills_others:
         notes.warn(
             f"once {slurm.signal.name} has stopped one node, srun gives the others only the site's KillWait to save",
             remedy="let the ranks wait for each other before they leave, or warn them with USR1",

@@ -81,10 +81,8 @@ def test_an_all_reduce_works_through_exec_in_a_batch_job(launcher):
 @pytest.mark.parametrize(("script", "python"), [("task_per_rank.sbatch", [sys.executable]), ("dcu_node.sbatch", [])])
 class TestTheExampleScripts:
     def test_succeed(self, script, python):
-        assert ended(queued("-c2", EXAMPLES / "slurm" / script, *python, EXAMPLES / "show_binding.py")) == (
-            "COMPLETED",
-            "0",
-        ), read("job.out")
+        job = queued("-c2", EXAMPLES / "slurm" / script, *python, EXAMPLES / "show_binding.py")
+        assert ended(job) == ("COMPLETED", "0"), read("job.out")
         assert sorted(re.findall(r"rank (\d) of 4", read("job.out"))) == list("0123")
 
     def test_fail_with_a_rank(self, script, python, jobs):

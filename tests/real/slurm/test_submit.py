@@ -95,6 +95,7 @@ def test_submit_gives_the_ranks_the_cores_that_go_with_the_request(options, core
     assert ended(job)[0] == "COMPLETED" and set(re.findall(r"(?m)^\d+$", logs())) == {cores}, logs()
 
 
+@pytest.mark.long
 def test_the_ranks_of_a_submitted_job_start_warm():
     write("t.py", "import sys\nsys.stdout.write(f'loaded {\"xml.dom\" in sys.modules}\\n')")
     options = ("--nodes", 2, "--warm", "--preload", "xml.dom", "--wait")
