@@ -8,16 +8,17 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Optional, Union
 
-KEPT_LINES, LINE_WIDTH = 40, 500
 MESSAGE_LINES = 8  # of an exception; HCCL gives its code some lines down
 VICTIMS_WORDS = (
     r"Connection closed by (remote )?peer"  # gloo, NCCL
     r"|gloo.*(Connection reset by peer|Broken pipe|Timed out waiting|Socket (unexpectedly )?closed)"
     r"|failed to pass monitoredBarrier"
-    r"|Watchdog caught collective operation timeout|ProcessGroupNCCL::WorkNCCL::checkTimeout"
-    r"|remote process exited|ncclRemoteError|NCCL communicator was aborted"
+    r"|Watchdog caught collective operation timeout|NCCL communicator was aborted"
+    r"|remote process exited|ncclRemoteError"
+    r"|Call to recv from .* failed : (Connection reset|Broken pipe)"  # which NCCL 2.14 calls an internal error
     r"|\bEI000[26]\b"  # HCCL: waiting for a peer, and connecting to it
-    r"|DistNetworkError: (Failed to recv|Connection reset|Broken pipe)"  # the store went with its rank
+    r"|store->get\(.*\) got error"  # the rank that hands out NCCL's id has gone, or is late
+    r"|DistNetworkError: (Failed to (recv|send)|Connection reset|Broken pipe)"  # the store went with its rank
 )
 OUR_DOING = r"KeyboardInterrupt|SystemExit|SIGTERM|SignalException|killed by signal: Terminated"
 CHAIN_LINKS = ("During handling of the above exception", "The above exception was the direct cause")
@@ -90,16 +91,9 @@ def gist(ending: Ending) -> Ending:
     if is_victim(ending):
         raised = ["Connection closed by peer"]
     elif raised and not re.search(OUR_DOING, raised[0]):
-        raised = [message for message in raised if not re.search(f"{VICTIMS_WORDS}|{OUR_DOING}", message)][-1:]
+        raised = _own(raised)[-1:]
     exception = raised[0].partition("\n")[0] if raised else None
     return ending._replace(exception=exception, last_lines=None if ending.last_lines is None else ())
-
-
-def last_lines(output: bytes) -> list[str]:
-    """Return the end of a rank's output as an `Ending` holds it: what a terminal would show, less empty lines."""
-    text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", output.decode(errors="replace"))
-    lines = (line.rstrip("\r").rpartition("\r")[2] for line in text.split("\n"))
-    return [line[:LINE_WIDTH] for line in lines if line.strip()][-KEPT_LINES:]
 
 
 def _may_be_a_victim(ending: Ending) -> bool:
@@ -126,13 +120,17 @@ def _cause(ending: Ending, certain: bool) -> Cause:
     elif ending.oom and ending.status in (137, 247):  # as a shell and a Python wrapper pass SIGKILL on
         kind, text = "oom", "was killed by the kernel for lack of memory"
     elif raised and ending.signal not in CRASHES and (ending.stopped or ending.signal != "SIGKILL"):
-        own = [message for message in raised if not re.search(f"{VICTIMS_WORDS}|{OUR_DOING}", message)] or raised
-        kind, text = "exception", "raised " + own[-1].partition("\n")[0]
+        kind, text = "exception", "raised " + (_own(raised) or raised)[-1].partition("\n")[0]
     elif ending.signal:
         kind, text = "signal", f"was killed by {ending.signal}"
     else:
         kind, text = "exit", f"exited with status {ending.status}"
     return Cause(ending.rank, ending.host, kind, text, certain)
+
+
+def _own(messages: list[str]) -> list[str]:
+    """Leave out the exceptions that a lost peer or our stopping the rank explains."""
+    return [message for message in messages if not re.search(f"{VICTIMS_WORDS}|{OUR_DOING}", message)]
 
 
 def _exceptions(ending: Ending) -> list[str]:

@@ -4,9 +4,12 @@ import json
 
 import pytest
 
-from bindlaunch.launch.verdict import Ending, judge, lacks_culprit, last_lines
+from bindlaunch.launch.output.text import last_lines
+from bindlaunch.launch.verdict import Ending, judge, lacks_culprit
+from tests.support.running import run, write
 
 GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4242"
+NO_ID = "DistBackendError: [1] is setting up NCCL communicator, but store->get('0') got error: Socket Timeout"
 BAD = "ValueError: bad batch"
 HANDLING = "During handling of the above exception, another exception occurred:"
 STOPPED = {"status": 143, "signal": "SIGTERM", "stopped": True}
@@ -38,6 +41,12 @@ def verdict(*ranks):
         raised(GLOO),
         raised("RuntimeError: [gloo/transport/tcp/pair.cc:535] Read error [10.0.0.1]:7: Connection reset by peer"),
         raised("torch.distributed.DistBackendError: NCCL error\nncclRemoteError: remote process exited"),
+        raised(NO_ID),
+        raised("DistBackendError: NCCL error\nLast error:\nNet : Call to recv from 10.0.0.1<7> failed : Broken pipe"),
+        raised("torch.distributed.DistNetworkError: Failed to send, sent 0 bytes."),
+        raised(
+            "RuntimeError: HcclAllreduce\n[PID: 7] Communication_Error_Get_Socket(EI0006): Getting socket times out"
+        ),
         raised("RuntimeError: ACL stream synchronize failed\n[ERROR] ERR00100\nEI0002: The wait execution timed out"),
         {"status": 134, "signal": "SIGABRT", "last_lines": ["[Rank 0] Watchdog caught collective operation timeout"]},
         {"status": 1, "exception": GLOO},
@@ -95,3 +104,21 @@ def test_only_a_victim_without_a_culprit_is_worth_a_wait():
 
 def test_last_lines_are_what_a_terminal_would_show():
     assert last_lines(b"1%\r99%\r\n\n\x1b[1;35mError\x1b[0m: \xff\n") == ["99%", "Error: \ufffd"]
+
+
+def report_on(script):
+    """Rank 0 fails so, when rank 1 has left."""
+    script = f"[ $RANK = 0 ] || exit 0; {script}; exit 1"
+    return run("--nproc-per-node", 2, "--cpu", "off", "--local-ranks-filter", 1, "sh", "-c", script).stderr
+
+
+def test_a_victims_words_are_found_above_its_cpp_frames():
+    frames = [f"[rank0]: frame #{number}: <unknown function> in {'/lib' * 70}" for number in range(64)]
+    write("said", "\n".join([*traceback(NO_ID), *frames]))
+    assert "rank 0 exited with status 1 first, having lost a peer" in report_on("cat said >&2")
+
+
+def test_a_victims_words_are_found_far_down_in_its_error_file():
+    message = "RuntimeError: HcclAllreduce\n" + ("advice " * 30 + "\n") * 3 + "EI0006: Getting socket times out"
+    write("said", json.dumps({"message": {"message": message}}))
+    assert "having lost a peer" in report_on("cp said $TORCHELASTIC_ERROR_FILE")

@@ -16,13 +16,14 @@ from bindlaunch.inspect.why import live
 from bindlaunch.inspect.why.account import Account, Attempt, weigh
 from bindlaunch.inspect.why.flight import dumps_between, recorded_cause
 from bindlaunch.launch.output.record import FORMAT
+from bindlaunch.launch.output.text import TAIL_BYTES, last_lines
 from bindlaunch.launch.stacks.folding import fold
 from bindlaunch.launch.stacks.model import from_json
-from bindlaunch.launch.supervise.failure import recorded_exception
-from bindlaunch.launch.verdict import Cause, Ending, last_lines
+from bindlaunch.launch.supervise.error_files import recorded_exception
+from bindlaunch.launch.verdict import Cause, Ending
 from bindlaunch.options.supervision import TIMED_OUT
 
-RECORD, LIMIT_MIB, TAIL_BYTES = "run.json", 256, 1 << 14
+RECORD, LIMIT_MIB = "run.json", 256
 Document = Mapping[str, Any]
 
 

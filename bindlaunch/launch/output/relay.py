@@ -7,7 +7,7 @@ import errno
 import os
 import resource
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from bindlaunch.launch.loop import Loop
@@ -29,7 +29,6 @@ class Relay:
         self._loop, self._console, self._supervision = loop, console, supervision
         self.routes = Routes(plan, supervision, run_folder)
         self.last_heard = time.monotonic()
-        self.listener: Callable[[RankPlan, list[str]], None] | None = self._match if supervision.progress else None
         self._streams: dict[str, dict[int, Stream]] = {}  # by the rank's name
         self._attempt = 0
         self._was_at_a_prompt = self._has_begun = False
@@ -69,7 +68,7 @@ class Relay:
             self._say_once("too few open files are allowed to keep each rank's standard error apart from its output")
         logs = {path: LogFile(path, self._keeps_logs_open, self._cannot_write) for path in {*out.paths, *err.paths}}
         streams = self._streams[rank.name] = {}
-        listener = partial(self.listener, rank) if self.listener else None
+        listener = self._match if self._supervision.progress else None
         ends: dict[int, int] = {}
         try:
             for number, route, sink in ((STDOUT, out, self._console.stdout), (STDERR, err, self._console.stderr)):
@@ -120,7 +119,7 @@ class Relay:
         self._has_begun = not self._supervision.progress and any(stream.tail for stream in self._all())
         return not self._has_begun
 
-    def _match(self, _: RankPlan, lines: list[str]) -> None:
+    def _match(self, lines: list[str]) -> None:
         if self._supervision.progress and any(map(self._supervision.progress.search, lines)):
             self._has_begun, self.last_heard = True, time.monotonic()
 

@@ -9,10 +9,9 @@ from collections.abc import Callable
 
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.lines import Lines
-from bindlaunch.launch.output.text import plain_lines
+from bindlaunch.launch.output.text import TAIL_BYTES, plain_lines
 
 READ_BYTES = 1 << 16
-TAIL_BYTES = 4096
 LAST_READS = 64  # a pseudo-terminal gives 4 KiB at a time
 
 

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import re
+from itertools import islice
 
+TAIL_BYTES = 1 << 15  # room for an exception and the C++ frames, up to 64, that torch prints after it
+KEPT_LINES, LINE_WIDTH = 40, 500
+_CPP_FRAME = rb"(\[rank\d+\]: ?)?frame #\d+: "
 # Colours and cursor moves; titles and links; backspaces.
 _CONTROLS = rb"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x08"
 
@@ -17,3 +21,10 @@ def latest_state(line: bytes) -> bytes:
 def plain_lines(data: bytes) -> list[str]:
     """Return the lines that are not blank, each in its latest state."""
     return [state.decode(errors="replace") for state in map(latest_state, data.split(b"\n")) if state]
+
+
+def last_lines(data: bytes) -> list[str]:
+    """Return the last of the plain lines. torch's C++ frames are left out, or they would be all that is kept."""
+    states = map(latest_state, reversed(data.split(b"\n")))
+    kept = islice((state for state in states if state and not re.match(_CPP_FRAME, state)), KEPT_LINES)
+    return [state.decode(errors="replace")[:LINE_WIDTH] for state in kept][::-1]

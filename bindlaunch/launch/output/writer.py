@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.console import Console
-from bindlaunch.launch.output.text import plain_lines
+from bindlaunch.launch.output.text import last_lines
 from bindlaunch.messages import message
 from bindlaunch.notes import Message
 from bindlaunch.options.supervision import Supervision
@@ -26,8 +26,7 @@ class Output:
         self._suspended = False
         self.keeps_logs = run_folder is not None
         self.restore_limits: Callable[[], None] | None = None
-        self.is_relayed = supervision.relays or any(rank.folder for rank in plan.ranks)
-        if self.is_relayed:
+        if supervision.relays or any(rank.folder for rank in plan.ranks):
             from bindlaunch.launch.output.relay import Relay  # a plain launch needs none of it
 
             self._relay = Relay(loop, self._opened_console(), plan, supervision, run_folder)
@@ -64,26 +63,23 @@ class Output:
         if self._relay:
             self._relay.show_errors(rank)
 
-    def last_words(self, rank: RankPlan) -> bytes:
-        """Return the end of the rank's standard error, without colours."""
-        streams = self._relay.streams_of(rank) if self._relay else []
-        return "\n".join(plain_lines(streams[-1].tail)).encode() if streams else b""
+    def last_errors(self, rank: RankPlan) -> list[str] | None:
+        """Return the last lines of the rank's standard error, or None if that does not pass through us."""
+        if self._relay is None:
+            return None
+        streams = self._relay.streams_of(rank)
+        return last_lines(streams[-1].tail) if streams else []
 
-    def last_lines(self, rank: RankPlan) -> list[str]:
-        """Return the rank's last lines as plain text. Of two streams, the one that it wrote to last comes last."""
+    def last_line(self, rank: RankPlan) -> str | None:
+        """Return the line that the rank wrote last, to either stream."""
         streams = sorted(self._relay.streams_of(rank) if self._relay else [], key=lambda stream: stream.last_heard)
-        return [line for stream in streams for line in plain_lines(stream.tail)]
+        lines = [line for stream in streams for line in last_lines(stream.tail)]
+        return lines[-1] if lines else None
 
     def last_heard(self, rank: RankPlan) -> float | None:
         """Return when the rank last wrote, or else started, on the monotonic clock; None if that is not known."""
-        return (
-            max((stream.last_heard for stream in self._relay.streams_of(rank)), default=None) if self._relay else None
-        )
-
-    def listen(self, listener: Callable[[RankPlan, list[str]], None]) -> None:
-        """Pass on what ranks started from now on write, as plain lines. An unfinished one comes again as it grows."""
-        if self._relay:
-            self._relay.listener = listener
+        streams = self._relay.streams_of(rank) if self._relay else []
+        return max((stream.last_heard for stream in streams), default=None)
 
     def resize(self) -> None:
         """Give the ranks' terminals the size that ours has now."""

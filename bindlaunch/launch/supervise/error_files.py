@@ -6,7 +6,11 @@ import contextlib
 import os
 
 from bindlaunch.launch.obstacles import absolute
+from bindlaunch.launch.output.text import LINE_WIDTH
+from bindlaunch.launch.verdict import MESSAGE_LINES
 from bindlaunch.policies.plan import RankPlan
+
+MAX_BYTES = 1 << 20
 
 
 class ErrorFiles:
@@ -32,3 +36,18 @@ class ErrorFiles:
                 for name in os.listdir(self._scratch):
                     os.unlink(os.path.join(self._scratch, name))
                 os.rmdir(self._scratch)
+
+
+def recorded_exception(path: str) -> str | None:
+    """Return as much of the exception's message as the verdict takes from a traceback."""
+    if not os.path.isfile(path):
+        return None
+    import json
+
+    try:
+        with open(path, "rb") as file:
+            message = json.loads(file.read(MAX_BYTES))["message"]
+        text = str(message["message"] if isinstance(message, dict) else message)
+    except (OSError, ValueError, KeyError, TypeError, RecursionError):
+        return "an exception that cannot be read"
+    return "\n".join(line[:LINE_WIDTH] for line in text.strip().splitlines()[:MESSAGE_LINES]) or None

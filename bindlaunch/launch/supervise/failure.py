@@ -9,11 +9,11 @@ from bindlaunch.launch.follow.hint import follow_hint
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process.status import signal_name
 from bindlaunch.launch.process.worker import Worker
-from bindlaunch.launch.verdict import LINE_WIDTH, Ending, is_victim, judge, last_lines
+from bindlaunch.launch.supervise.error_files import recorded_exception
+from bindlaunch.launch.verdict import Ending, is_victim, judge
 from bindlaunch.notes import Message, warning
 
 SHOWN_LINES = 5
-MAX_ERROR_FILE_BYTES = 1 << 20
 
 
 def ending_of(worker: Worker, output: Output, out_of_memory: bool) -> Ending:
@@ -26,7 +26,7 @@ def ending_of(worker: Worker, output: Output, out_of_memory: bool) -> Ending:
         ended=worker.ended,
         stopped=worker.was_stopped,
         exception=recorded_exception(worker.error_file),
-        last_lines=last_lines(output.last_words(worker.rank)) if output.is_relayed else None,
+        last_lines=output.last_errors(worker.rank),
         oom=out_of_memory,
     )
 
@@ -77,17 +77,3 @@ def _doubts(endings: list[Ending]) -> list[str]:
         *hint,
         "the first to fail may only have lost a peer; with --label or --log-dir the ranks' errors would tell",
     ]
-
-
-def recorded_exception(path: str) -> str | None:
-    if not os.path.isfile(path):
-        return None
-    import json
-
-    try:
-        with open(path, "rb") as file:
-            message = json.loads(file.read(MAX_ERROR_FILE_BYTES))["message"]
-        text = str(message["message"] if isinstance(message, dict) else message)
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        return "an exception that cannot be read"
-    return text.strip()[:LINE_WIDTH] or None

@@ -99,7 +99,7 @@ def _look(workers: Iterable[Worker], output: Output, span_s: float, memories: Ma
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     views = []
     for worker in workers:
-        heard, last_line = output.last_heard(worker.rank), next(reversed(output.last_lines(worker.rank)), None)
+        heard, last_line = output.last_heard(worker.rank), output.last_line(worker.rank)
         silent_s = None if heard is None else round(time.monotonic() - heard, 1)
         rank = worker.rank.helper or worker.rank.rank
         views.append(RankView(rank, os.uname().nodename, worker.pid, worker.status, silent_s, last_line))
