@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from bindlaunch.launch.stacks import spy
-from bindlaunch.launch.supervise.stacks import address
+from bindlaunch.launch.supervise.lookout import address
 from tests.support import needs
 from tests.support.running import (
     BINDLAUNCH,
@@ -168,7 +168,7 @@ def test_py_spy_can_read_through_a_descriptor_that_an_ancestor_has_opened(jobs, 
 
 
 def test_a_hang_is_reported_as_why_reports_it_and_stays_in_the_record(jobs):
-    assert jobs.run(*THREE, "--log-dir", "logs", "--hang-timeout", 3, STUCK) == 124
+    assert jobs.run(*THREE, "--log-dir", "logs", "--hang-timeout", 3, STUCK, env={"RUST_LOG": "info"}) == 124
     account, text = why("logs"), output(run("why", "logs"))
     assert (account["state"], named(account)) == ("hung", (1, "stuck"))
     assert text[text.index("\nrank 1 on") :] in read("err") and text.splitlines()[1] in read("err")

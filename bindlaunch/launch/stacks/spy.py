@@ -42,7 +42,7 @@ def read_threads(spy: str | None, pid: int, memory: int | None) -> list[Stack]:
             lent = listener, memory
         for _ in range(3):  # a running Python can change its frames under the reader
             printed = _run([spy, "dump", "--nonblocking", "--json", "--pid", str(pid)], lent)
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, LookupError, TypeError):
                 return [_stack(thread["frames"]) for thread in reversed(json.loads(printed))]
     raise InputError("py-spy failed: " + printed.strip().partition("\n")[0][:200])
 
@@ -68,7 +68,10 @@ def _way_in(is_lent: bool) -> str:
 
 def _run(command: list[str], lent: tuple[int, int] | None) -> str:
     deadline, printed, poll = time.monotonic() + LIMIT_S, b"", select.poll()
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as spy:
+    env = {name: value for name, value in os.environ.items() if name != "RUST_LOG"}  # its log would spoil the JSON
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env
+    ) as spy:
         for source in filter(None, [spy.stdout and spy.stdout.fileno(), lent[0] if lent else None]):
             poll.register(source, select.POLLIN)
         while (left_s := deadline - time.monotonic()) > 0:

@@ -51,7 +51,7 @@ def answer(
     _send(asker, document)
 
 
-def take_stacks(
+def _take_stacks(
     loop: Loop, output: Output, workers: list[Worker], fork: Fork, interrupted: Callable[[], bool]
 ) -> list[RankView]:
     """Return what a fork has seen of the ranks, or nothing. The loop runs on meanwhile."""
@@ -78,7 +78,7 @@ def show_stacks(
     share: Callable[[list[RankView]], None] | None,
 ) -> tuple[list[object], Cause | None]:
     """Print the folded report. A Python that py-spy could not read aborts, and its faulthandler prints its stack."""
-    views = take_stacks(loop, output, workers, fork, interrupted)
+    views = _take_stacks(loop, output, workers, fork, interrupted)
     cause = suspect(views)
     if share:
         share(views)

@@ -28,9 +28,9 @@ from bindlaunch.launch.supervise import actions, events
 from bindlaunch.launch.supervise.decisions import Decisions
 from bindlaunch.launch.supervise.error_files import ErrorFiles
 from bindlaunch.launch.supervise.failure import ending_of, failure_report
+from bindlaunch.launch.supervise.lookout import Lookout
 from bindlaunch.launch.supervise.oom import OomWatch
 from bindlaunch.launch.supervise.signals import Listener, heeded
-from bindlaunch.launch.supervise.stacks import Lookout
 from bindlaunch.launch.supervise.state import RELAYED, STOPPING, JobState
 from bindlaunch.launch.verdict import Ending, lacks_culprit
 from bindlaunch.options.supervision import Supervision

@@ -40,9 +40,7 @@ def address(uid: int, supervisor: int) -> str:
 class Lookout:
     def __init__(self, loop: Loop, output: Output, endings: Callable[[], dict[Worker, Ending]]) -> None:
         self._loop, self._output, self._endings = loop, output, endings
-        self._earlier: list[
-            tuple[str, int, Cause | None]
-        ] = []  # the state, status and cause of each attempt that has ended
+        self._earlier: list[tuple[str, int, Cause | None]] = []  # each ended attempt's state, status and cause
         self._stacks: list[object] | None = None  # as JSON, if this attempt's have been shown
         self._suspect: Cause | None = None
         self._forks: list[processes.Process] = []
@@ -65,9 +63,12 @@ class Lookout:
 
     def end_attempt(self, status: int, has_failed: bool) -> tuple[str, list[object] | None]:
         """Return the attempt's state, and its stacks if they were shown."""
-        state = "succeeded" if not status else "stopped" if status == TIMED_OUT or status > 128 else "failed"
-        if has_failed or (status == TIMED_OUT and self._stacks is not None):
-            state = "failed" if has_failed else "hung"
+        if has_failed:
+            state = "failed"
+        elif status == TIMED_OUT:
+            state = "stopped" if self._stacks is None else "hung"  # --timeout takes no stacks
+        else:
+            state = "succeeded" if not status else "stopped" if status > 128 else "failed"
         self._earlier.append((state, status, judge(self._endings().values()) if has_failed else self._suspect))
         stacks, self._stacks, self._suspect = self._stacks, None, None
         return state, stacks
