@@ -57,7 +57,7 @@ def test_c10d_lines_on_loopback_are_numbered_as_they_come(nodes, left_over):
 
 
 def test_restarts_have_one_count_and_new_ports_and_all_end_with_one_cause_which_why_repeats(nodes):
-    launchers = nodes.numbered(3, "--max-restarts", 1, "--log-dir", "logs", *RANK)
+    launchers = nodes.numbered(3, "--max-restarts", 1, "--log-dir", "logs", "--env", "HF_TOKEN=s3cret", *RANK)
     for number, rank in enumerate((2, 1)):
         assert attempt(number, 3) == ["n0", "n1", "n2"]
         write(f"exit.{number}.{rank}", str(5 + number))
@@ -67,6 +67,7 @@ def test_restarts_have_one_count_and_new_ports_and_all_end_with_one_cause_which_
     why = json.loads(output(run("why", "--format", "json", "logs")))
     assert [(each["cause"]["rank"], each["cause"]["host"]) for each in why["attempts"]] == [(2, "n2"), (1, "n1")]
     assert (why["state"], [rank["host"] for rank in why["ranks"]]) == ("failed", ["n0", "n1", "n2"])
+    assert ["s3cret" in read(f"logs/{name}/run.json") for name in os.listdir("logs")] == [False] * 3
 
 
 def test_a_quiet_node_spares_a_healthy_job_and_a_hang_shows_the_stacks_of_all(nodes):

@@ -23,7 +23,6 @@ from bindlaunch.launch.supervise import actions, events
 from bindlaunch.launch.supervise.supervisor import Supervisor
 from bindlaunch.launch.verdict import gist
 from bindlaunch.notes import warning
-from bindlaunch.policies.document import plan_document
 
 LINGER_S = 3.0  # for the others to fetch the verdict from our store
 
@@ -143,7 +142,7 @@ class JoinedSupervisor(Supervisor):
         else:
             super()._begin_attempt(action)
         if self._record:
-            self._record.amend({"plan": plan_document(self._plan)}, {"attempt": start.attempt}, self._output.say)
+            self._record.replan(self._plan, start.attempt, self._output.say)
 
     def _report(self, stopped: frozenset[str]) -> None:
         self._wind_up(stopped)

@@ -28,14 +28,14 @@ def dump_prefixes(ranks: Iterable[RankPlan]) -> list[str]:
     return sorted({os.path.join(rank.folder or "", prefix) for rank, prefix in named if prefix})
 
 
-def _without_secrets(plan: Plan) -> Plan:
+def _masked_document(plan: Plan) -> dict[str, Any]:
     """--env and --env-file put the user's own variables in the plan."""
     from bindlaunch.launch.output.masking import masked  # its patterns take a while to compile
 
     def shown(rank: RankPlan) -> RankPlan:
         return rank._replace(env={name: masked(name, value) for name, value in rank.env.items()})
 
-    return plan._replace(ranks=tuple(map(shown, plan.ranks)), helpers=tuple(map(shown, plan.helpers)))
+    return plan_document(plan._replace(ranks=tuple(map(shown, plan.ranks)), helpers=tuple(map(shown, plan.helpers))))
 
 
 class Record:
@@ -62,7 +62,7 @@ class Record:
             "slurm_job": os.environ.get("SLURM_JOB_ID"),
             "flight_recorder": dump_prefixes(plan.ranks),
             "attempts": self._attempts,
-            "plan": plan_document(_without_secrets(plan)),
+            "plan": _masked_document(plan),
         }
         self._write()
 
@@ -87,6 +87,10 @@ class Record:
         failed_rank = failed and (failed.rank.helper or failed.rank.rank)
         self._attempts[-1].update(state=state, status=status, failed_rank=failed_rank, stacks=stacks)
         self._update(output, endings if status else {})
+
+    def replan(self, plan: Plan, attempt: int, say: Callable[[Message], None]) -> None:
+        """Joined nodes number their attempts together, and plan each one anew."""
+        self.amend({"plan": _masked_document(plan)}, {"attempt": attempt}, say)
 
     def amend(self, run: Mapping[str, object], attempt: Mapping[str, object], say: Callable[[Message], None]) -> None:
         """Add what the nodes have agreed on, of the run and of its latest attempt."""
