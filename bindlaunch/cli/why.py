@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import sys
 import time
@@ -10,11 +11,11 @@ from typing import Annotated, NamedTuple
 
 from bindlaunch.cli.command import Command, exactly
 from bindlaunch.errors import InputError, excerpt
-from bindlaunch.idlist import whole_number
 from bindlaunch.inspect.why.account import Account
 from bindlaunch.inspect.why.live import NoSuchJob, all_jobs, jobs_of
-from bindlaunch.inspect.why.nodes import is_a_slurm_job, read_job, slurm_jobs
+from bindlaunch.inspect.why.nodes import read_job, slurm_jobs
 from bindlaunch.inspect.why.rendering import as_json, as_text
+from bindlaunch.inspect.why.slurm import JOB_ID, find_job, has_slurm
 from bindlaunch.inspect.why.stored import newest_record
 from bindlaunch.launch.stacks.model import SPAN_S
 from bindlaunch.messages import encoded, say
@@ -46,8 +47,8 @@ def why(given: Given, words: Sequence[str]) -> int:
         time.sleep(PAUSE_S)
         try:
             accounts = _accounts(words, options.interval)
-        except NoSuchJob:
-            say("the job has ended")
+        except NoSuchJob as error:
+            say(f"the job seems to have ended: {error.message.text}")
             break
         _show(accounts, options)
     return 0
@@ -56,21 +57,31 @@ def why(given: Given, words: Sequence[str]) -> int:
 def _accounts(words: Sequence[str], span_s: float) -> list[Account]:
     if not words:
         return all_jobs(span_s)
-    if os.path.lexists(words[0]):
-        return [read_job(newest_record(words[0]), span_s)]
-    if number := whole_number(words[0].removeprefix("slurm:")):
-        if words[0].startswith("slurm:"):
-            return slurm_jobs(number, span_s)
+    job = words[0]
+    if os.path.lexists(job):
+        return [read_job(newest_record(job), span_s)]
+    if not re.fullmatch(f"(slurm:)?{JOB_ID}", job):
+        raise NoSuchJob(
+            f"{excerpt(job, 200)} is no PID, Slurm job id or folder that you can reach",
+            remedy="leave it out to find your jobs",
+        )
+    if job.isdigit():
+        return _by_pid_or_slurm_id(job, span_s)
+    return slurm_jobs(find_job(job.removeprefix("slurm:")), span_s)
+
+
+def _by_pid_or_slurm_id(number: str, span_s: float) -> list[Account]:
+    try:
+        return jobs_of(int(number), span_s)
+    except InputError as no_pid:
+        if not has_slurm():
+            raise
         try:
-            return jobs_of(number, span_s)
-        except InputError:
-            if not is_a_slurm_job(number):
-                raise
-        return slurm_jobs(number, span_s)
-    raise NoSuchJob(
-        f"{excerpt(words[0], 200)} is neither a PID nor a folder that you can reach",
-        remedy="leave it out to find your jobs",
-    )
+            job = find_job(number)
+        except NoSuchJob as no_id:
+            text = f"{no_pid.message.text}, and {no_id.message.text}"
+            raise type(no_pid)(text, remedy=no_pid.message.remedy) from no_id
+    return slurm_jobs(job, span_s)
 
 
 def _any_runs(accounts: Sequence[Account]) -> bool:

@@ -243,9 +243,10 @@ def test_a_broken_record_gets_one_message(change, message):
 
 
 def test_an_unknown_job_gets_one_message(jobs):
-    assert "neither a PID nor a folder" in refusal(run("why", "no-such"))
+    assert "is no PID, Slurm job id or folder" in refusal(run("why", "no-such"))
     assert "there is no process or folder 99999999" in refusal(run("why", 99999999))
     assert "holds no run.json" in refusal(run("why", "."))
+    assert "t.log is no run record" in refusal(run("why", write("t.log", "step 1")))
     assert "too many" in refusal(run("why", 1, 2))
     bystander = jobs.popen("sleep", 1000)
     assert "is no launcher" in refusal(run("why", bystander.pid))
@@ -294,6 +295,20 @@ def test_the_flight_recorder_names_the_rank_that_lacks_a_collective(dumps, cause
     for path in Path().glob("fr_*"):
         os.utime(path, (0, 0))
     assert named(why("logs")) == (0, "victim")
+
+
+def test_the_dumps_of_several_nodes_name_a_rank_on_its_own_host():
+    record = json.loads(read(next(RELEASED.glob("*/run.json"))))
+    planned, attempt = record["plan"]["ranks"][0], record["attempts"][0]
+    victim = {**attempt["ranks"][1], "started": 1, "ended": None, "last_lines": ["NCCL: remote process exited"]}
+    record.update(job="j", status=7, started=1, flight_recorder=[os.path.abspath("fr_")])
+    for rank, collective in enumerate((A, "0:broadcast", A)):
+        Path(f"fr_{rank}").write_bytes(dump(collective))
+        record.update(host=f"n{rank}", plan={"ranks": [{**planned, "rank": rank}]})
+        record.update(attempts=[{**attempt, "ranks": [{**victim, "rank": rank}]}])
+        write(f"logs/2026-n{rank}/run.json", json.dumps(record))
+    account = why("logs")
+    assert (named(account), account["cause"]["host"]) == ((1, "mismatch"), "n1")
 
 
 def test_a_dump_that_holds_code_is_left_out():

@@ -9,6 +9,8 @@ from bindlaunch.launch.stacks.suspect import suspect
 from bindlaunch.launch.verdict import Cause, Ending, judge
 
 INCONCLUSIVE = {"unresponsive": 1, "victim": 2}
+GRAVITY = {"stopped": 1, "running": 2, "hung": 3, "failed": 4}
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)  # JSON of another shape
 
 
 class Attempt(NamedTuple):
@@ -28,6 +30,7 @@ class Account(NamedTuple):
     endings: Sequence[Ending]  # of the last attempt, as are the views
     views: Sequence[RankView]
     notes: Sequence[str]
+    recorded: Optional[Cause] = None  # what the flight recorder says of the last attempt
 
     @property
     def cause(self) -> Optional[Cause]:
@@ -51,8 +54,10 @@ def merged(nodes: Sequence[Account], job: str) -> Account:
     witness = max(nodes, key=lambda node: (len(node.attempts), _weight(node)))
     attempts = list(witness.attempts)
     if attempts and attempts[-1].verdict is None:
-        causes = [node.cause for node in nodes if node.cause and node.cause.kind == "missing-collective"]
-        attempts[-1] = attempts[-1]._replace(cause=weigh(endings, views, next(iter(causes), None)))
+        # Every node may see all the dumps, and only the rank's own knows its host.
+        recorded = [node.recorded for node in nodes if node.recorded]
+        own = [node.recorded for node in nodes if node.recorded and node.recorded.host == node.host]
+        attempts[-1] = attempts[-1]._replace(cause=weigh(endings, views, next(iter(own + recorded), None)))
     hosts = abridged(sorted({node.host for node in nodes}), 4)
     notes = list(dict.fromkeys(note for node in nodes for note in node.notes))
     return witness._replace(job=job, host=hosts, attempts=attempts, endings=endings, views=views, notes=notes)
@@ -60,4 +65,4 @@ def merged(nodes: Sequence[Account], job: str) -> Account:
 
 def _weight(node: Account) -> tuple[bool, int]:
     is_agreed = bool(node.attempts) and node.attempts[-1].verdict is not None
-    return is_agreed, ("succeeded", "stopped", "running", "hung", "failed").index(node.state)
+    return is_agreed, GRAVITY.get(node.state, 0)

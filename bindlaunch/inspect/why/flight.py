@@ -10,6 +10,7 @@ import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 from bindlaunch import userfile
@@ -41,11 +42,7 @@ def dumps_between(prefixes: Iterable[str], owner: int, began: float, ended: floa
     for prefix in [*prefixes] or [*filter(None, map(os.environ.get, DUMP_VARIABLES)), *usual]:
         for path in filter(os.path.isfile, glob.glob(glob.escape(prefix) + "[0-9]*")):
             info = os.stat(path)
-            if (
-                info.st_uid == owner
-                and began <= info.st_mtime + CLOCK_SLACK_S
-                and info.st_mtime <= ended + CLOCK_SLACK_S
-            ):
+            if info.st_uid == owner and began - CLOCK_SLACK_S <= info.st_mtime <= ended + CLOCK_SLACK_S:
                 yield path
 
 
@@ -54,7 +51,7 @@ def recorded_cause(paths: Iterable[str], endings: Sequence[Ending], notes: list[
     for path in paths:
         try:
             if number := re.search(r"[0-9]{1,9}$", path):
-                histories[int(number[0])] = _read(path)
+                histories[int(number[0])] = _read(path, os.stat(path).st_mtime_ns)
         except InputError as error:
             notes.append(str(error))
     found = _other_collective(histories) or _lacking_collective(histories) or _lacking_dump(histories, endings)
@@ -65,7 +62,9 @@ def recorded_cause(paths: Iterable[str], endings: Sequence[Ending], notes: list[
     return Cause(rank, host, kind, f"{text}, by the flight recorder", False)
 
 
-def _read(path: str) -> History:
+@lru_cache(maxsize=4096)
+def _read(path: str, modified_ns: int) -> History:
+    """In a shared folder, every node's record leads to the dumps of all ranks."""
     data, history = userfile.read_bytes(path, "flight recorder dump", LIMIT_MIB), History()
     try:
         for entry in _PlainData(io.BytesIO(data)).load()["entries"]:
@@ -73,7 +72,7 @@ def _read(path: str) -> History:
                 number = int(entry["collective_seq_id"] if "collective_seq_id" in entry else entry["seq_id"])
                 history.setdefault(_group(entry), {})[number] = Collective(_name(entry), entry["state"] == "completed")
     except Exception as error:  # a damaged pickle can raise anything
-        raise InputError(f"{path} is left out, as no whole flight recorder dump ({error!s:.100})") from error
+        raise InputError(f"{path} is no whole flight recorder dump, and is left out ({error!s:.100})") from error
     return history
 
 
@@ -86,18 +85,15 @@ def _group(entry: Mapping[str, Any]) -> str:
 def _name(entry: Mapping[str, Any]) -> str:
     """Only in an all-reduce must all ranks' sizes agree."""
     name: str = entry["profiling_name"].rpartition(":")[2]
-    return (
-        f"{name} of {reprlib.repr(entry['input_sizes'])}" if name == "all_reduce" and entry.get("input_sizes") else name
-    )
+    sizes = entry.get("input_sizes")
+    return f"{name} of {reprlib.repr(sizes)}" if name == "all_reduce" and sizes else name
 
 
 def _groups(histories: Mapping[int, History]) -> Iterator[tuple[str, dict[int, dict[int, Collective]]]]:
     """Every rank is in group 0. Who is in another shows only by its entries."""
     for group in sorted({group for history in histories.values() for group in history}):
-        yield (
-            group,
-            {rank: each.get(group, {}) for rank, each in sorted(histories.items()) if group in each or group == "0"},
-        )
+        members = [rank for rank in sorted(histories) if group in histories[rank] or group == "0"]
+        yield group, {rank: histories[rank].get(group, {}) for rank in members}
 
 
 def _other_collective(histories: Mapping[int, History]) -> tuple[int, str, str] | None:

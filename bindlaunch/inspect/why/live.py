@@ -10,7 +10,8 @@ import re
 import socket
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from bindlaunch import processes
 from bindlaunch.errors import InputError
@@ -21,6 +22,7 @@ from bindlaunch.launch.supervise.lookout import address
 from bindlaunch.launch.verdict import Cause, Ending
 
 UNRELAYED = "with --label or --log-dir the ranks' last lines, and the time since then, would be known"
+UNSUPERVISED = "no supervisor of bindlaunch answers for these ranks, so their output and earlier attempts are unknown"
 
 
 class NoSuchJob(InputError):
@@ -80,21 +82,24 @@ def ask(supervisor: int, span_s: float) -> Account | None:
         if supervisor not in supervisors():
             return None
         raise InputError(f"the supervisor {supervisor} gave no answer", remedy="is the node short of memory or pids?")
-    document = json.loads(answer)
+    return _account(json.loads(answer), process)
+
+
+def _account(document: Mapping[str, Any], process: processes.Process) -> Account:
     if document["format"] != FORMAT:
         raise InputError(f"the job of pid {process.parent} is of a later release", remedy="ask with its own bindlaunch")
     views = [from_json(each) for each in document["stacks"]]
     endings = [Ending(**{name: each[name] for name in Ending._fields}) for each in document["endings"]]
     notes = [UNRELAYED] if all(view.silent_s is None for view in views) else []
-    prefixes = [os.path.join(f"/proc/{supervisor}/cwd", prefix) for prefix in document["flight_recorder"]]
+    prefixes = [os.path.join(f"/proc/{process.pid}/cwd", prefix) for prefix in document["flight_recorder"]]
     recorded = recorded_cause(dumps_between(prefixes, os.geteuid(), document["started"], time.time()), endings, notes)
     attempts = [
         Attempt(each["state"], each["status"], each["cause"] and Cause(**each["cause"])) for each in document["earlier"]
     ]
     if any(ending.status is None for ending in endings) or not attempts:
         attempts.append(Attempt("running", None, weigh(endings, views, recorded)))
-    host = os.uname().nodename
-    return Account(f"pid {process.parent}", host, document["command"], "running", None, attempts, endings, views, notes)
+    job, host = f"pid {process.parent}", os.uname().nodename
+    return Account(job, host, document["command"], "running", None, attempts, endings, views, notes, recorded)
 
 
 def look_from_outside(pids: Sequence[int], span_s: float) -> list[Account]:
@@ -112,10 +117,8 @@ def look_from_outside(pids: Sequence[int], span_s: float) -> list[Account]:
         command = processes.read(ranks[0].pid, "cmdline").split("\0")[:-1]
         views, endings = take(ranks, span_s, {}), [Ending(rank.rank, host) for rank in ranks]
         attempts = [Attempt("running", None, weigh(endings, views, None))]
-        notes = [
-            "no supervisor of bindlaunch answers for these ranks, so their output and earlier attempts are unknown"
-        ]
-        accounts.append(Account(f"pid {ranks[0].pid}", host, command, "running", None, attempts, endings, views, notes))
+        name = f"pid {ranks[0].pid}"
+        accounts.append(Account(name, host, command, "running", None, attempts, endings, views, [UNSUPERVISED]))
     return accounts
 
 

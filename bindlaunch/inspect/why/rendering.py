@@ -14,6 +14,7 @@ from bindlaunch.report.columns import printable, table
 
 FORMAT = 1
 WIDEST = 100
+HEADS = ("RANK", "PID", "STATE", "CPU", "SILENT", "LAST LINE")
 
 
 def as_json(accounts: Sequence[Account]) -> str:
@@ -26,7 +27,6 @@ def as_text(accounts: Sequence[Account]) -> str:
 
 
 def _document(account: Account) -> dict[str, object]:
-    views = {view.rank: to_json(view) for view in account.views}
     return {
         "job": account.job,
         "host": account.host,
@@ -35,10 +35,7 @@ def _document(account: Account) -> dict[str, object]:
         "status": account.status,
         "cause": _cause(account.cause),
         "groups": [group._asdict() for group in fold(account.views, account.cause)],
-        "ranks": [
-            {**dict.fromkeys(RankView._fields), **views.get(each.rank, {}), **each._asdict(), **_shown(account, each)}
-            for each in account.endings
-        ],
+        "ranks": [_rank(ending, view) for ending, view in _ranks(account)],
         "attempts": [{**attempt._asdict(), "cause": _cause(attempt.cause)} for attempt in account.attempts],
         "notes": account.notes,
     }
@@ -48,46 +45,59 @@ def _cause(cause: Cause | None) -> dict[str, object] | None:
     return cause._asdict() if cause else None
 
 
-def _view(account: Account, ending: Ending) -> RankView | None:
-    return next((view for view in account.views if view.rank == ending.rank), None)
+def _ranks(account: Account) -> list[tuple[Ending, RankView | None]]:
+    views = {view.rank: view for view in account.views}
+    return [(ending, views.get(ending.rank)) for ending in account.endings]
 
 
-def _shown(account: Account, ending: Ending) -> dict[str, str | None]:
-    view = _view(account, ending)
-    state = "ended" if ending.status is not None else view.state if view else "unknown"
-    return {"state": state, "last_line": view.last_line if view else next(reversed(ending.last_lines or ()), None)}
+def _rank(ending: Ending, view: RankView | None) -> dict[str, object]:
+    seen = to_json(view) if view else dict.fromkeys(RankView._fields)
+    return {**seen, **ending._asdict(), "state": _state(ending, view), "last_line": _last_line(ending, view)}
+
+
+def _state(ending: Ending, view: RankView | None) -> str:
+    return "ended" if ending.status is not None else view.state if view else "unknown"
+
+
+def _last_line(ending: Ending, view: RankView | None) -> str | None:
+    return view.last_line if view else ending.last_lines[-1] if ending.last_lines else None
 
 
 def _text(account: Account) -> str:
-    status = f" with status {account.status}" if account.status else ""
-    lines = [f"{account.job} on {account.host}, {account.state}{status}: {_cut(shlex.join(account.command))}"]
-    for number, attempt in enumerate(account.attempts):
-        lead = [f"attempt {number} {attempt.state}"] if account.attempts[1:] else []
-        nobody = (
-            ["no rank stands out"]
-            if attempt.state in ("running", "hung") and any(view.samples for view in account.views)
-            else []
-        )
-        causes = [cause_line(attempt.cause)] if attempt.cause else (attempt.verdict or "").splitlines() + nobody
-        lines += filter(None, [", ".join([*lead, *causes])])
-    rows = [_row(account, ending) for ending in account.endings]
-    heads = ("RANK", "PID", "STATE", "CPU", "SILENT", "LAST LINE")
-    columns = [column for column in zip(heads, *rows) if set(column[1:]) - {"-"}]
-    parts = [lines, table(list(zip(*columns))).splitlines(), group_lines(fold(account.views, account.cause))]
-    parts.append([f"note: {note}" for note in account.notes])
+    stacks = group_lines(fold(account.views, account.cause))
+    parts = [_summary(account), _table(account), stacks, [f"note: {note}" for note in account.notes]]
     return "\n".join("".join(printable(line) + "\n" for line in part) for part in parts if part)
 
 
-def _row(account: Account, ending: Ending) -> list[str]:
-    view, shown = _view(account, ending), _shown(account, ending)
+def _summary(account: Account) -> list[str]:
+    status = f" with status {account.status}" if account.status else ""
+    lines = [f"{account.job} on {account.host}, {account.state}{status}: {_cut(shlex.join(account.command))}"]
+    has_samples = any(view.samples for view in account.views)
+    for number, attempt in enumerate(account.attempts):
+        lead = [f"attempt {number} {attempt.state}"] if account.attempts[1:] else []
+        nobody = ["no rank stands out"] if attempt.state in ("running", "hung") and has_samples else []
+        causes = [cause_line(attempt.cause)] if attempt.cause else (attempt.verdict or "").splitlines() + nobody
+        if lead or causes:
+            lines.append(", ".join(lead + causes))
+    return lines
+
+
+def _table(account: Account) -> list[str]:
+    """Leave out the columns in which nothing is known."""
+    rows = [_row(ending, view) for ending, view in _ranks(account)]
+    columns = [column for column in zip(HEADS, *rows) if set(column[1:]) - {"-"}]
+    return table(list(zip(*columns))).splitlines()
+
+
+def _row(ending: Ending, view: RankView | None) -> list[str]:
     end = "stopped by bindlaunch" if ending.stopped else ending.signal or f"status {ending.status}"
     return [
         str(ending.rank),
         str(view.pid) if view else "-",
-        str(shown["state"] if ending.status is None else end),
+        _state(ending, view) if ending.status is None else end,
         f"{view.cpu_percent:.0f}%" if view and view.cpu_percent is not None else "-",
         f"{view.silent_s:.1f} s" if view and view.silent_s is not None else "-",
-        _cut(shown["last_line"] or "-"),
+        _cut(_last_line(ending, view) or "-"),
     ]
 
 

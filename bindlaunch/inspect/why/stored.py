@@ -13,11 +13,11 @@ from typing import Any
 from bindlaunch import processes, userfile
 from bindlaunch.errors import InputError
 from bindlaunch.inspect.why import live
-from bindlaunch.inspect.why.account import Account, Attempt, weigh
+from bindlaunch.inspect.why.account import MALFORMED, Account, Attempt, weigh
 from bindlaunch.inspect.why.flight import dumps_between, recorded_cause
+from bindlaunch.launch.join.letters import checked
 from bindlaunch.launch.output.record import FORMAT
 from bindlaunch.launch.output.text import TAIL_BYTES, last_lines
-from bindlaunch.launch.stacks.folding import fold
 from bindlaunch.launch.stacks.model import from_json
 from bindlaunch.launch.supervise.error_files import recorded_exception
 from bindlaunch.launch.verdict import Cause, Ending
@@ -45,20 +45,26 @@ def newest_record(job: str) -> str:
     raise InputError(f"{job} holds no {RECORD}, nor does a folder in it", remedy="name the --log-dir of a job")
 
 
+def load(path: str) -> Document:
+    document: Document = json.loads(userfile.read_bytes(path, "run record", LIMIT_MIB))
+    return document
+
+
 def read_run(path: str, span_s: float) -> Account:
     """Return the run's account: from its supervisor, if that still runs here."""
-    data = userfile.read_bytes(path, "run record", LIMIT_MIB)
     try:
-        document = json.loads(data)
+        document = load(path)
         if document["format"] > FORMAT:
             raise InputError(f"{path} is of a later release", remedy="upgrade bindlaunch")
         if document["status"] is None and document["host"] == os.uname().nodename:
             if account := _still_running(document, path, span_s):
                 return account._replace(job=os.path.dirname(path) or ".")
-            document = json.loads(userfile.read_bytes(path, "run record", LIMIT_MIB))  # it may have just ended
+            document = load(path)  # it may have just ended
         account = _account(document, path)
-        fold(account.views, account.cause)  # what cannot be shown is refused here
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        checked(json.loads(json.dumps(account)), Account)  # a value of the wrong type could not be shown
+    except MALFORMED as error:
+        if os.path.basename(path) != RECORD:
+            raise InputError(f"{path} is no run record", remedy="name the --log-dir of a job") from error
         raise InputError(
             f"{path} is half written, or no run record", remedy="the ranks' logs are in the folders beside it"
         ) from error
@@ -81,18 +87,11 @@ def _still_running(document: Document, path: str, span_s: float) -> Account | No
 def _account(document: Document, path: str) -> Account:
     folder, host, status = os.path.dirname(path) or ".", str(document["host"]), document["status"]
     notes: list[str] = []
-    attempts, endings, views = [], [], []
-    prefixes = [os.path.join(document["folder"], prefix) for prefix in document.get("flight_recorder", ())]
+    attempts, endings, views, recorded = [], [], [], None
     for attempt in document["attempts"]:
-        ranks, recorded = attempt["ranks"], None
-        endings = [_ending(rank, host, folder) for rank in ranks]
+        endings = [_ending(rank, host, folder) for rank in attempt["ranks"]]
         views = [from_json(view) for view in attempt.get("stacks") or ()]
-        if ranks and attempt["status"] != 0:
-            began, ended = min(rank["started"] for rank in ranks), max(rank["ended"] or time.time() for rank in ranks)
-            dumps = [*dumps_between(prefixes, os.stat(path).st_uid, began, ended)]
-            if attempt is document["attempts"][-1]:
-                dumps += filter(os.path.isfile, glob.glob(os.path.join(glob.escape(folder), "*trace*[0-9]")))
-            recorded = recorded_cause(dumps, endings, notes)
+        recorded = recorded_cause(_dumps(document, attempt, path), endings, notes)
         cause, verdict = weigh(endings, views, recorded), attempt.get("verdict")
         if verdict is not None and not (cause and cause is recorded):
             cause = attempt["cause"] and Cause(**attempt["cause"])
@@ -108,7 +107,20 @@ def _account(document: Document, path: str) -> Account:
     if attempts and attempts[-1].status is None:
         attempts[-1] = attempts[-1]._replace(state=state)
     command = [str(word) for word in document["plan"]["ranks"][0]["argv"]]
-    return Account(folder, host, command, state, status, attempts, endings, views, list(dict.fromkeys(notes)))
+    notes = list(dict.fromkeys(notes))
+    return Account(folder, host, command, state, status, attempts, endings, views, notes, recorded)
+
+
+def _dumps(document: Document, attempt: Document, path: str) -> list[str]:
+    """Return the flight recorder's dumps of an attempt. Those that were copied beside the record are the last one's."""
+    if not (ranks := attempt["ranks"]) or attempt["status"] == 0:
+        return []
+    prefixes = [os.path.join(document["folder"], prefix) for prefix in document.get("flight_recorder", ())]
+    began, ended = min(rank["started"] for rank in ranks), max(rank["ended"] or time.time() for rank in ranks)
+    dumps = list(dumps_between(prefixes, os.stat(path).st_uid, began, ended))
+    if attempt is document["attempts"][-1]:
+        dumps += filter(os.path.isfile, glob.glob(os.path.join(glob.escape(os.path.dirname(path)), "*trace*[0-9]")))
+    return dumps
 
 
 def _state(attempt: Document) -> str:

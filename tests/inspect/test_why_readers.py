@@ -1,0 +1,110 @@
+"""Whatever ranks, records, dumps and Slurm say gives a result or a clear refusal."""
+
+import json
+import pickle
+from pathlib import Path
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bindlaunch.inspect.why.account import Account, Attempt, merged
+from bindlaunch.inspect.why.flight import _read, recorded_cause
+from bindlaunch.inspect.why.nodes import read_job
+from bindlaunch.inspect.why.rendering import as_json, as_text
+from bindlaunch.inspect.why.slurm import labelled_accounts, listed_jobs
+from bindlaunch.launch.output.masking import masked
+from bindlaunch.launch.output.text import KEPT_LINES, LINE_WIDTH, last_lines
+from bindlaunch.launch.stacks.model import to_json
+from bindlaunch.launch.supervise.error_files import recorded_exception
+from bindlaunch.launch.verdict import Cause, Ending, gist, judge
+from tests.launch.test_stacks import job
+from tests.launch.test_verdict import BAD, GLOO, HANDLING, STOPPED, traceback
+from tests.test_parsers import damaged, result_or_refusal, with_one_value_replaced
+
+VIEWS = job("wwwww", "lllll")
+ENDINGS = [Ending(rank, "n", 1, None, 9.0, False, GLOO, ["step"]) for rank in range(2)]
+CAUSE = Cause(1, "n", "stuck", "is in f", False)
+ATTEMPT = {
+    "attempt": 0,
+    "state": "hung",
+    "status": 124,
+    "failed_rank": None,
+    "verdict": "v",
+    "cause": CAUSE._asdict(),
+    "stacks": [to_json(view) for view in VIEWS],
+    "ranks": [{**ending._asdict(), "started": 8.0, "logs": []} for ending in ENDINGS],
+}
+RECORD = {
+    "format": 1,
+    "host": "n",
+    "folder": ".",
+    "started": 8.0,
+    "status": 124,
+    "job": "j",
+    "flight_recorder": ["f"],
+    "attempts": [ATTEMPT],
+    "plan": {"ranks": [{"rank": 0, "argv": ["python"], "env": {"WORLD_SIZE": "4"}}]},
+}
+ACCOUNT = Account("pid 7", "n", ["python"], "running", None, [Attempt("running", None, CAUSE)], ENDINGS, VIEWS, [])
+ENTRY = {"process_group": ["0", "x"], "collective_seq_id": 1, "profiling_name": "nccl:all_reduce", "state": "started"}
+SAID = ["\n".join(lines) for lines in (traceback(GLOO), [*traceback(BAD), HANDLING, *traceback(GLOO)], traceback(BAD))]
+
+
+def encoded(text):
+    return text.encode(errors="surrogateescape")
+
+
+def shown(account):
+    assert json.loads(as_json([account]))["state"] == account.state
+    assert as_text([account]).replace("\n", "").isprintable()
+
+
+@given(damaged(json.dumps(RECORD)) | with_one_value_replaced(RECORD).map(json.dumps))
+def test_run_records(text):
+    other = {**RECORD, "plan": {"ranks": [{**RECORD["plan"]["ranks"][0], "rank": 2}]}}
+    for name, content in (("a", text), ("b", json.dumps(other))):
+        Path(name).mkdir(exist_ok=True)
+        Path(name, "run.json").write_bytes(encoded(content))
+    with result_or_refusal():
+        shown(read_job("a/run.json", 0))
+
+
+@given(with_one_value_replaced({"entries": [ENTRY, {**ENTRY, "input_sizes": [[4]]}]}), st.none() | st.integers(0, 200))
+def test_flight_recorder_dumps(content, length):
+    Path("f0").write_bytes(pickle.dumps({"entries": [ENTRY]}))
+    Path("f1").write_bytes(pickle.dumps(content)[:length])
+    _read.cache_clear()  # the examples may follow each other within a tick of the clock
+    notes = []
+    cause = recorded_cause(["f0", "f1"], ENDINGS, notes)
+    assert cause.rank == 1 and "left out" in notes[0] if notes else cause is None or cause.rank in (0, 1)
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(damaged("7|CANCELLED by 1000|2|/a"), damaged("0: " + json.dumps([ACCOUNT])))
+def test_what_slurm_prints(listing, answer):
+    assert all(each.number.isdigit() and each.state.isupper() for each in listed_jobs(listing.split("\n")))
+    shown(merged(labelled_accounts([answer, "sound: " + json.dumps([ACCOUNT])]), "job"))
+
+
+@given(damaged(json.dumps({"message": {"message": GLOO}})))
+def test_error_files(text):
+    Path("error.json").write_bytes(encoded(text))
+    exception = recorded_exception("error.json")
+    assert exception is None or exception.splitlines()[0]
+
+
+@given(st.lists(st.tuples(damaged(*SAID), st.sampled_from([{"status": 1}, {"status": 0}, STOPPED])), max_size=3))
+def test_the_gist_of_any_output_gives_the_same_verdict(ranks):
+    endings = [Ending(n, "n", last_lines=last_lines(encoded(said)), **end) for n, (said, end) in enumerate(ranks)]
+    assert judge(map(gist, endings)) == judge(endings)
+
+
+@given(damaged("1%\r99%\r\n\x1b[1mx\x1b[0m\n" * 30 + "y" * 600))
+def test_last_lines_are_few_short_and_whole(text):
+    lines = last_lines(encoded(text))
+    assert len(lines) <= KEPT_LINES and all(0 < len(line) <= LINE_WIDTH and "\r" not in line for line in lines)
+
+
+@given(damaged("ALL,A=b https://host/x?y=1"), st.sampled_from([",HF_TOKEN=", " --api-key ", ' {"password": "']))
+def test_a_secret_within_any_value_is_masked(before, name):
+    assert "hunter2" not in masked("OPTIONS", f"{before}{name}hunter2")
