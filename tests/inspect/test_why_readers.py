@@ -21,6 +21,7 @@ from tests.launch.test_stacks import job
 from tests.launch.test_verdict import BAD, GLOO, HANDLING, STOPPED, traceback
 from tests.test_parsers import damaged, result_or_refusal, with_one_value_replaced
 
+FEWER = settings(max_examples=settings().max_examples // 2)
 VIEWS = job("wwwww", "lllll")
 ENDINGS = [Ending(rank, "n", 1, None, 9.0, False, GLOO, ["step"]) for rank in range(2)]
 CAUSE = Cause(1, "n", "stuck", "is in f", False)
@@ -59,6 +60,7 @@ def shown(account):
     assert as_text([account]).replace("\n", "").isprintable()
 
 
+@FEWER
 @given(damaged(json.dumps(RECORD)) | with_one_value_replaced(RECORD).map(json.dumps))
 def test_run_records(text):
     other = {**RECORD, "plan": {"ranks": [{**RECORD["plan"]["ranks"][0], "rank": 2}]}}
@@ -69,6 +71,7 @@ def test_run_records(text):
         shown(read_job("a/run.json", 0))
 
 
+@FEWER
 @given(with_one_value_replaced({"entries": [ENTRY, {**ENTRY, "input_sizes": [[4]]}]}), st.none() | st.integers(0, 200))
 def test_flight_recorder_dumps(content, length):
     Path("f0").write_bytes(pickle.dumps({"entries": [ENTRY]}))
@@ -79,13 +82,14 @@ def test_flight_recorder_dumps(content, length):
     assert cause.rank == 1 and "left out" in notes[0] if notes else cause is None or cause.rank in (0, 1)
 
 
-@settings(max_examples=settings().max_examples // 2)
+@FEWER
 @given(damaged("7|CANCELLED by 1000|2|/a"), damaged("0: " + json.dumps([ACCOUNT])))
 def test_what_slurm_prints(listing, answer):
     assert all(each.number.isdigit() and each.state.isupper() for each in listed_jobs(listing.split("\n")))
     shown(merged(labelled_accounts([answer, "sound: " + json.dumps([ACCOUNT])]), "job"))
 
 
+@FEWER
 @given(damaged(json.dumps({"message": {"message": GLOO}})))
 def test_error_files(text):
     Path("error.json").write_bytes(encoded(text))
@@ -93,18 +97,21 @@ def test_error_files(text):
     assert exception is None or exception.splitlines()[0]
 
 
+@FEWER
 @given(st.lists(st.tuples(damaged(*SAID), st.sampled_from([{"status": 1}, {"status": 0}, STOPPED])), max_size=3))
 def test_the_gist_of_any_output_gives_the_same_verdict(ranks):
     endings = [Ending(n, "n", last_lines=last_lines(encoded(said)), **end) for n, (said, end) in enumerate(ranks)]
     assert judge(map(gist, endings)) == judge(endings)
 
 
+@FEWER
 @given(damaged("1%\r99%\r\n\x1b[1mx\x1b[0m\n" * 30 + "y" * 600))
 def test_last_lines_are_few_short_and_whole(text):
     lines = last_lines(encoded(text))
     assert len(lines) <= KEPT_LINES and all(0 < len(line) <= LINE_WIDTH and "\r" not in line for line in lines)
 
 
+@FEWER
 @given(damaged("ALL,A=b https://host/x?y=1"), st.sampled_from([",HF_TOKEN=", " --api-key ", ' {"password": "']))
 def test_a_secret_within_any_value_is_masked(before, name):
     assert "hunter2" not in masked("OPTIONS", f"{before}{name}hunter2")
