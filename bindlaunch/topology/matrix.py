@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 # No blank is needed between two cells, since a terminal that wraps a long row can lose it.
@@ -16,9 +17,8 @@ class Row(NamedTuple):
     words: list[str]  # those that follow the cells
 
 
-def read_matrix(text: str) -> dict[str, Row]:
-    """Return each row by its name."""
-    rows = {}
+def read_matrix(text: str) -> Iterator[tuple[str, Row]]:
+    """Yield each row with its name."""
     for line in re.sub(r"\x1b?\[[0-9;]{1,9}m", "", text).splitlines():
         name, rest = [*line.split(None, 1), "", ""][:2]
         cells, end = [], 0
@@ -26,8 +26,7 @@ def read_matrix(text: str) -> dict[str, Row]:
             cells.append(cell[1])
             end = cell.end()
         if cells.count("X") == 1:
-            rows[name] = Row(cells, cells.index("X"), rest[end:].split())
-    return rows
+            yield name, Row(cells, cells.index("X"), rest[end:].split())
 
 
 def links_among(rows: list[tuple[str, Row]]) -> dict[tuple[str, str], str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 from bindlaunch.errors import abridged
 from bindlaunch.inspect.doctor.model import Finding, Subject
@@ -91,6 +92,7 @@ def adapter_ports(subject: Subject) -> Verdicts:
     """Sound nodes have ports with no cable, so each is held against those that are there for the same purpose."""
     topology, health, ports, named = subject
 
+    @cache
     def purpose(nic: Nic) -> object:
         is_rail = any(nic.location.shared_switch_depth(card) for card in topology.cards)
         return nic.kind, health.adapter_models[nic.name], is_rail

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from itertools import islice
 
 from bindlaunch.errors import InputError, counted, excerpt
 from bindlaunch.idlist import parse_ids, whole_number
@@ -38,7 +39,8 @@ def from_matrix(text: str, found: Accelerators, nics: Sequence[Nic], pci: PciTre
 
 def _rows(text: str) -> dict[str, Row]:
     # A title such as "Dell XE9680" looks like a row of one cell.
-    rows = {name: row for name, row in read_matrix(text).items() if GPU.fullmatch(name) or len(row.cells) > 1}
+    found = ((name, row) for name, row in read_matrix(text) if GPU.fullmatch(name) or len(row.cells) > 1)
+    rows = dict(islice(found, MAX_ROWS + 1))
     gpus = list(filter(GPU.fullmatch, rows))
     if not gpus:
         raise InputError("it is neither XML nor a matrix of GPUs")

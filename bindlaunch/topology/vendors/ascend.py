@@ -139,7 +139,7 @@ def links(source: Source, devices: Sequence[Device]) -> Links:
 
     rows = read_matrix(source.output(["npu-smi", "info", "-t", "topo"]))
     places = {f"{word}{each.physical_id}": each.location.pci for each in devices for word in ("NPU", "Phy-ID")}
-    return links_among([(address, row) for name, row in rows.items() if (address := places.get(name))])
+    return links_among([(address, row) for name, row in rows if (address := places.get(name))])
 
 
 def _visible(value: str, count: int) -> list[int]:
