@@ -25,9 +25,10 @@ from bindlaunch.context.model import Process
 from bindlaunch.context.platforms import find_pod
 from bindlaunch.errors import BindlaunchError
 from bindlaunch.idlist import format_ids, parse_ids, parse_mask
-from bindlaunch.jobs.jobfile import parse_job_file
+from bindlaunch.jobs.jobfile import read_job
 from bindlaunch.jobs.sweep.arguments import arguments, shell_line
 from bindlaunch.jobs.sweep.description import describe
+from bindlaunch.jobs.yamlfile import YamlFile
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS
 from bindlaunch.planning.envfile import parse_env_file
 from bindlaunch.policies.mapfile import CPU_ARRAYS, parse_map
@@ -294,5 +295,5 @@ launch: {devices: [0, 1], label: true}
 @given(damaged(GRID), st.sampled_from(["space", "equals", "hydra"]))
 def test_job_files(text, style):
     with result_or_refusal():
-        trial = next(iter(describe(parse_job_file(text, "f"), {}, ()).trials()))
+        trial = next(iter(describe(read_job(YamlFile(text, "f"), {}), {}, ()).trials()))
         assert "\n" not in shell_line(arguments(trial.parameters, style, "flag"))

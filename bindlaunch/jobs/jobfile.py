@@ -58,10 +58,6 @@ class JobFile(NamedTuple):
     dialect: Dialect = Dialect()
 
 
-def parse_job_file(text: str, path: str) -> JobFile:
-    return read_job(YamlFile(text, path), {})
-
-
 def read_job(file: YamlFile, changes: Mapping[str, str]) -> JobFile:
     """`changes` are those of --set."""
     sections = file.sections(SECTIONS)

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from bindlaunch.errors import InputError
-from bindlaunch.jobs.jobfile import parse_job_file
+from bindlaunch.jobs.jobfile import read_job
 from bindlaunch.jobs.sweep.description import describe
 from bindlaunch.jobs.sweep.placing import command_lines
+from bindlaunch.jobs.yamlfile import YamlFile
 from bindlaunch.options.declaration import as_given
 from bindlaunch.options.jobs import SWEEP_OPTIONS, TRIAL_OPTIONS
 from bindlaunch.userfile import decode
@@ -19,8 +20,12 @@ from tests.support.machines import Machine
 from tests.support.running import BINDLAUNCH, EXAMPLES, call, output, refusal, run, write
 
 
+def job(text):
+    return read_job(YamlFile(text, "g.yaml"), {})
+
+
 def sweep(text, **options):
-    return describe(parse_job_file(text, "g.yaml"), as_given(options, {**SWEEP_OPTIONS, **TRIAL_OPTIONS}), ["p"])
+    return describe(job(text), as_given(options, {**SWEEP_OPTIONS, **TRIAL_OPTIONS}), ["p"])
 
 
 def printed(text, **options):
@@ -131,13 +136,13 @@ def test_a_file_as_editors_save_it(encoding):
         "\xa0\xa0steps:\xa0100\xa0 \r\n\r\n...\r\n"
     )
     assert printed(decode(text.encode(encoding), "g.yaml")) == ["--name 'é' --steps 100", "--name b --steps 100"]
-    assert "line 5" in parse_job_file(decode(text.encode(encoding), "g.yaml"), "g.yaml").warnings[0].text
+    assert "line 5" in job(decode(text.encode(encoding), "g.yaml")).warnings[0].text
 
 
 def test_a_file_as_it_is_pasted_or_half_edited():
     text = "```yaml\ndefault_parameters:\n  a: 'x:\ty'\n\tb: 2\n  forgotten:\n```\n"
     assert printed(text) == ["--a 'x:\ty' --b 2"]
-    assert "line 5: 'forgotten' has no value" in parse_job_file(text, "g.yaml").warnings[0].text
+    assert "line 5: 'forgotten' has no value" in job(text).warnings[0].text
 
 
 @pytest.mark.parametrize(
@@ -150,7 +155,7 @@ def test_a_file_as_it_is_pasted_or_half_edited():
     ],
 )
 def test_a_tab_within_quotes_is_kept(written, value):
-    file = parse_job_file(f"# don't\ndefault_parameters:\n\tx:\t{written}\n\ty:\t'z'\t# so", "g.yaml")
+    file = job(f"# don't\ndefault_parameters:\n\tx:\t{written}\n\ty:\t'z'\t# so")
     assert (file.defaults, file.warnings) == ({"x": value, "y": "z"}, ())
 
 
@@ -160,7 +165,7 @@ def test_a_backslash_continues_a_command_in_every_style(start, end):
     command = f"python my\\ t.py \\{end}  --a 1 \\{end}  --b c\\\\"
     command = command.replace("\\", "\\\\") if start == '"' else command
     text = f"command: {start}{command}{start if len(start) == 1 else ''}\n"
-    assert parse_job_file(text, "g.yaml").command == ("python", "my t.py", "--a", "1", "--b", "c\\")
+    assert job(text).command == ("python", "my t.py", "--a", "1", "--b", "c\\")
 
 
 @pytest.mark.parametrize(
@@ -180,17 +185,17 @@ def test_a_backslash_continues_a_command_in_every_style(start, end):
     ],
 )
 def test_a_likely_slip_gets_a_warning_with_the_way_to_write_it(text, said):
-    (warning,) = map(str, parse_job_file(text, "g.yaml").warnings)
+    (warning,) = map(str, job(text).warnings)
     assert warning.startswith("g.yaml, line 2: ") and said in warning
 
 
 def test_a_command_that_is_a_placeholder_stays_one():
-    assert parse_job_file("command: {trial_id}", "g.yaml").command == ("{trial_id}",)
+    assert job("command: {trial_id}").command == ("{trial_id}",)
 
 
 def test_commas_and_quotes_that_are_meant_get_no_warning():
     text = axes("a: '0.1, 0.2'", "b: ['“a”', l\u2019eau]", "c:\n    - 64,128") + "default_parameters:\n  gpus: 0,1"
-    assert parse_job_file(text, "g.yaml").warnings == ()
+    assert job(text).warnings == ()
 
 
 def test_ids_do_not_depend_on_the_order_or_the_size_of_the_grid():
@@ -321,7 +326,7 @@ def test_ids_follow_the_spelling_of_the_arguments_and_not_the_device_cases():
 
 
 def test_quoted_operators_blocks_and_home_folders_in_a_file():
-    file = parse_job_file("command: tr ';' ,\ndefault_parameters:\n  t: |\n    a:\tb \nsweep: {dir: ~/runs}", "g.yaml")
+    file = job("command: tr ';' ,\ndefault_parameters:\n  t: |\n    a:\tb \nsweep: {dir: ~/runs}")
     assert (file.command, file.defaults) == (("tr", ";", ","), {"t": "a:\tb \n"})
     assert file.sweep["dir"] == os.path.expanduser("~/runs")
 
@@ -330,7 +335,7 @@ def test_quoted_operators_blocks_and_home_folders_in_a_file():
     "entry", ["opt: \xa0adam", "opt:\xa0\xa0adam", "opt: [\xa0adam\xa0 ]", "opt: adam\xa0  # usual"]
 )
 def test_non_breaking_spaces_around_a_value_are_dropped_with_a_warning(entry):
-    assert printed(axes(entry)) == ["--opt adam"] and "line 2" in parse_job_file(axes(entry), "g.yaml").warnings[0].text
+    assert printed(axes(entry)) == ["--opt adam"] and "line 2" in job(axes(entry)).warnings[0].text
 
 
 def test_the_printed_line_of_a_script_runs_in_a_shell():
