@@ -13,7 +13,8 @@ from bindlaunch.jobs.sweep import history
 from bindlaunch.jobs.sweep.arguments import shell_line
 from bindlaunch.jobs.sweep.description import Sweep
 from bindlaunch.jobs.sweep.manifest import failures_so_far, load_part
-from bindlaunch.jobs.sweep.placing import Placer, command_lines, plan_sweep
+from bindlaunch.jobs.sweep.placing import Placer, plan_sweep
+from bindlaunch.jobs.sweep.printing import command_lines
 from bindlaunch.jobs.sweep.results import Findings
 from bindlaunch.jobs.sweep.runner import Runner, run_sweep
 from bindlaunch.jobs.sweep.sources import open_sweep

@@ -13,7 +13,7 @@ import yaml
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.foreign import hydra, wandb
 from bindlaunch.jobs.sweep.description import describe
-from bindlaunch.jobs.sweep.placing import command_lines
+from bindlaunch.jobs.sweep.printing import command_lines
 from bindlaunch.jobs.yamlfile import YamlFile
 from tests.support import needs
 from tests.support.cluster import PRIVATE_NETWORK

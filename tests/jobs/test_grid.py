@@ -10,7 +10,7 @@ import pytest
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.jobfile import read_job
 from bindlaunch.jobs.sweep.description import describe
-from bindlaunch.jobs.sweep.placing import command_lines
+from bindlaunch.jobs.sweep.printing import command_lines
 from bindlaunch.jobs.yamlfile import YamlFile
 from bindlaunch.options.declaration import as_given
 from bindlaunch.options.jobs import SWEEP_OPTIONS, TRIAL_OPTIONS

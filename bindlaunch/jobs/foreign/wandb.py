@@ -1,40 +1,30 @@
-"""A W&B sweep file, and what W&B's agent would hand to each run.
-
-W&B knows the types of values, so a parameter holds the value in Python's spelling, or else plain text.
-"""
+"""A W&B sweep file, read as a job file."""
 
 from __future__ import annotations
 
-import ast
-import json
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-import yaml
 from yaml.nodes import MappingNode, Node, SequenceNode
 
 from bindlaunch.errors import excerpt, suggestion
 from bindlaunch.jobs.curves import Curve
-from bindlaunch.jobs.grid import Axis, Linked, Parameters, Span
+from bindlaunch.jobs.foreign.wandb_agent import MACROS, as_parameter
+from bindlaunch.jobs.grid import Axis, Linked, Span
 from bindlaunch.jobs.jobfile import Dialect, JobFile
-from bindlaunch.jobs.yamlfile import MAX_MERGE_DEPTH, Value, YamlFile
+from bindlaunch.jobs.yamlfile import MAX_MERGE_DEPTH, YamlFile
 from bindlaunch.options.declaration import as_given
 from bindlaunch.options.jobs import MAX_TRIALS, NUMBER, SWEEP_OPTIONS
 
 KEYS = ("program", "command", "method", "metric", "parameters", "early_terminate", "run_cap")
 SERVERS_KEYS = ("name", "description", "project", "entity", "controller")  # which mean nothing without one
 PARAMETER_KEYS = ("value", "values", "probabilities", "distribution", "min", "max", "mu", "sigma", "a", "b", "q")
-PREFIXES = {"args": "--", "args_no_hyphens": "", "args_append_hydra": "+", "args_override_hydra": "++"}
-MACROS = (*PREFIXES, "args_no_boolean_flags", "args_no_equals", "args_json", "args_json_file")
 SHAPES = r"(q_)?(inv_log_|log_)?(uniform|normal|beta)(_values)?"
 UNCAPPED_TRIALS = 100
-JSON_FILE, YAML_FILE = "config.json", "wandb-config.yaml"
 Form = Mapping[str, Node]
-Config = dict[str, Any]
 
 
 def read_sweep(file: YamlFile, env: Mapping[str, str]) -> JobFile:
@@ -70,49 +60,6 @@ def read_sweep(file: YamlFile, env: Mapping[str, str]) -> JobFile:
     command, given = _command(file, top, env), as_given(options, SWEEP_OPTIONS)
     dialect = Dialect("wandb", nested=nested)
     return JobFile(file.path, command, axes, defaults, sweep=given, warnings=tuple(file.warnings), dialect=dialect)
-
-
-def config(parameters: Parameters, dialect: Dialect) -> Config:
-    found: Config = {}
-    for name, path in dialect.nested.items():
-        inner = found
-        for part in path[:-1]:
-            inner = inner.setdefault(part, {})
-        inner[path[-1]] = _typed(parameters[name])
-    return found
-
-
-def words(command: Sequence[str], values: Config, folder: str) -> list[str]:
-    """Spell the macros out. A command that was typed in place of the file's gets the usual arguments at its end."""
-    macros = {name: [f"{prefix}{key}={value}" for key, value in values.items()] for name, prefix in PREFIXES.items()}
-    macros.update(
-        args_no_boolean_flags=[f"--{k}" if v is True else f"--{k}={v}" for k, v in values.items() if v is not False],
-        args_no_equals=[word for key, value in values.items() for word in (f"--{key}", str(value))],
-        args_json=[json.dumps(values)],
-        args_json_file=[os.path.join(folder, JSON_FILE)],
-    )
-    spelled = {f"${{{name}}}": found for name, found in macros.items()}
-    return [word for each in command for word in spelled.get(each, [each])]
-
-
-def with_arguments(target: Sequence[str]) -> tuple[str, ...]:
-    return (*target, *([] if any(word[2:-1] in MACROS for word in target) else ["${args}"]))
-
-
-def handover(
-    values: Config, folder: str, inherited: Mapping[str, str]
-) -> tuple[tuple[tuple[str, str], ...], dict[str, str]]:
-    """Return the files from which `wandb.init()` fills `wandb.config`, and the variables that lead it there."""
-    path, entries = os.path.join(folder, YAML_FILE), {key: {"value": value} for key, value in values.items()}
-    files = (
-        (path, yaml.safe_dump({"wandb_version": 1, **entries})),
-        (os.path.join(folder, JSON_FILE), json.dumps(values)),
-    )
-    return files, {
-        "WANDB_SWEEP_PARAM_PATH": path,
-        "WANDB_DIR": folder,
-        "WANDB_MODE": inherited.get("WANDB_MODE") or "offline",
-    }
 
 
 def _form(file: YamlFile, node: Node | None, what: str, known: Sequence[str]) -> Form:
@@ -170,9 +117,9 @@ def _parameters(file: YamlFile, node: Node, above: tuple[str, ...]) -> Iterator[
 def _axis(file: YamlFile, name: str, node: Node, is_grid: bool) -> Axis:
     form = _form(file, node, name, PARAMETER_KEYS)
     if "value" in form:
-        return (_held(_plain(file, form["value"])),)
+        return (as_parameter(_plain(file, form["value"])),)
     if "values" in form:
-        values = [_held(each) for each in _list(file, form["values"])]
+        values = [as_parameter(each) for each in _list(file, form["values"])]
         if "probabilities" not in form:
             return tuple(dict.fromkeys(values))
         weights = _list(file, form["probabilities"])
@@ -253,20 +200,3 @@ def _plain(file: YamlFile, node: Node, depth: int = 0) -> object:
     if re.fullmatch(NUMBER, digits := text.replace("_", "")) and text[0] != "_":
         return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
     return {"yes": True, "on": True, "no": False, "off": False}.get(text.lower(), text)
-
-
-def _held(value: object) -> Value:
-    return (
-        value
-        if value is None or isinstance(value, bool) or (isinstance(value, str) and _typed(value) == value)
-        else repr(value)
-    )
-
-
-def _typed(value: Value) -> object:
-    if not isinstance(value, str) or not re.fullmatch(rf"""(?s){NUMBER}|-?[0-9.e+-]+|[\[{{'"].*""", value):
-        return value
-    try:
-        return ast.literal_eval(value)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return value

@@ -18,9 +18,8 @@ from bindlaunch.jobs.submit.rounds import saving_s
 from bindlaunch.jobs.submit.script import Commands, step_words
 from bindlaunch.jobs.sweep import history
 from bindlaunch.jobs.sweep.arguments import expand_home
-from bindlaunch.jobs.sweep.description import Sweep, Trial, env_option
+from bindlaunch.jobs.sweep.description import Sweep, Trial, env_option, no_command
 from bindlaunch.jobs.sweep.manifest import save_manifest
-from bindlaunch.jobs.sweep.placing import no_command
 from bindlaunch.jobs.sweep.runner import lock_sweep
 from bindlaunch.jobs.sweep.words import TrialWords
 from bindlaunch.notes import Notes

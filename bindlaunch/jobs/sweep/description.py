@@ -100,6 +100,10 @@ def describe(file: JobFile, given: Given, target: Sequence[str], adds_run_id: bo
     return Sweep(command, file.by_device, given, names, count, trials, recipe, file.dialect)
 
 
+def no_command() -> InputError:
+    return InputError("there is nothing to run", remedy="put `command:` in the file, or the program after `--`")
+
+
 def env_option(texts: tuple[str, ...]) -> Given:
     return as_given({"env": texts or None}, options_of(Program))
 

@@ -12,8 +12,7 @@ from typing import NamedTuple
 from bindlaunch.errors import InputError, counted
 from bindlaunch.jobs.sweep import store
 from bindlaunch.jobs.sweep.arguments import expand_home
-from bindlaunch.jobs.sweep.description import Sweep, Trial
-from bindlaunch.jobs.sweep.placing import no_command
+from bindlaunch.jobs.sweep.description import Sweep, Trial, no_command
 from bindlaunch.jobs.sweep.store import TrialFolder
 from bindlaunch.messages import say
 from bindlaunch.options.declaration import Given, among, as_given, options_of, read

@@ -4,24 +4,19 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from bindlaunch.ascend.hccl import npus
 from bindlaunch.context.model import DEFAULT_PORT, Master, TrialPlace
-from bindlaunch.environment.placeholders import RANK_PLACEHOLDERS
-from bindlaunch.errors import InputError
-from bindlaunch.jobs.sweep.arguments import NO_DEVICE, OTHER_DEVICES, device_case, expand_home, shell_line
+from bindlaunch.jobs.sweep.arguments import NO_DEVICE, OTHER_DEVICES, device_case, expand_home
 from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.sweep.words import TrialWords
-from bindlaunch.messages import say
 from bindlaunch.notes import Notes
-from bindlaunch.options.launch import Program
-from bindlaunch.planning.host import Host, described_topology, linked
+from bindlaunch.planning.host import Host, linked
 from bindlaunch.planning.launch import Launch, followed, with_commands
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan_side_by_side
-from bindlaunch.planning.target import is_script
-from bindlaunch.policies.plan import Plan, RankPlan, Variables
+from bindlaunch.policies.plan import Plan, Variables
 from bindlaunch.policies.slots import Packing, Slot
 from bindlaunch.topology.model import Device, Topology
 
@@ -87,40 +82,3 @@ def _note_surprises(sweep: Sweep, devices: Sequence[Device], env: Mapping[str, s
         notes.warn(f"no case of device_parameters fits the model ({name})", remedy=f"using `{OTHER_DEVICES}`, if any")
     if env.get("RANK_TABLE_FILE") and npus(devices):
         notes.warn("the trials inherit a RANK_TABLE_FILE that does not describe their slots", remedy="unset it")
-
-
-def command_lines(sweep: Sweep, shell_start: str | None = None) -> Iterator[str]:
-    """Yield each trial's command as typed. What depends on the machine is filled in for its first slot."""
-    trial_words, slot = TrialWords(sweep), None
-    if not (sweep.command or shell_start):
-        raise no_command()
-    if sweep.is_bayes:
-        raise InputError("a bayes search chooses its trials as it goes", remedy="print --search-type random instead")
-    start = () if shell_start else (*_python_for(sweep.command[0], sweep.launch.program), *sweep.command)
-
-    def line(trial: Trial, rank: RankPlan | None = None, ranks: int = 1) -> str:
-        env = [f"{name}={value}" for name, value in trial_words.env(trial, rank, ranks).items()]
-        parts = (shell_line(env and ["env", *env]), shell_start, shell_line(trial_words.of(trial, start, rank, ranks)))
-        return " ".join(filter(None, parts))
-
-    for trial in sweep.trials():
-        text = "" if slot or sweep.by_device else line(trial)
-        if not text or ("{" in text and any(name in text for name in RANK_PLACEHOLDERS)):
-            slot = slot or _first_slot(sweep)
-            text = line(trial, slot[0], len(slot))
-        yield text
-
-
-def _python_for(first_word: str, program: Program) -> tuple[str, ...]:
-    return ("python", "-m") if program.module else ("python",) if is_script(first_word, program) else ()
-
-
-def _first_slot(sweep: Sweep) -> Slot:
-    launch = plan_sweep(sweep, described_topology(sweep.launch.machine))
-    for warning in launch.warnings:
-        say(warning)
-    return Placer(sweep, launch).slots[0]
-
-
-def no_command() -> InputError:
-    return InputError("there is nothing to run", remedy="put `command:` in the file, or the program after `--`")

@@ -17,9 +17,10 @@ from bindlaunch.jobs.progress import Progress
 from bindlaunch.jobs.sweep import history, store
 from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.sweep.guide import Guide
+from bindlaunch.jobs.sweep.lock import Lock
 from bindlaunch.jobs.sweep.placing import Placer, plan_sweep
 from bindlaunch.jobs.sweep.spanning import StepPlacer
-from bindlaunch.jobs.sweep.store import Lock, TrialFolder
+from bindlaunch.jobs.sweep.store import TrialFolder
 from bindlaunch.launch.supervise.detach import detach
 from bindlaunch.launch.supervise.launcher import Launcher
 from bindlaunch.messages import say

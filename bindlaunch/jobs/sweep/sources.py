@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
-from bindlaunch.jobs.foreign import hydra, wandb
+from bindlaunch.jobs.foreign import hydra, wandb, wandb_agent
 from bindlaunch.jobs.jobfile import JobFile, read_job, split_command
 from bindlaunch.jobs.sweep.arguments import arguments
 from bindlaunch.jobs.sweep.description import Sweep, describe
@@ -61,7 +61,7 @@ def _read(path: str, target: list[str], changes: Mapping[str, str]) -> tuple[Job
     for name in changes:
         raise no_such_variable(name, ())
     if document and "hydra" not in keys:
-        return wandb.read_sweep(document, os.environ), list(wandb.with_arguments(target)) if target else []
+        return wandb.read_sweep(document, os.environ), list(wandb_agent.with_arguments(target)) if target else []
     file = hydra.read_overrides(target, document)
     return file._replace(warnings=tuple(document.warnings) if document else ()), []
 

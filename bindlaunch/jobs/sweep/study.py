@@ -19,8 +19,9 @@ from bindlaunch.jobs.curves import Curve
 from bindlaunch.jobs.grid import Axis, Parameters, Span, is_excluded, length, values_at
 from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.sweep.history import known_trials
+from bindlaunch.jobs.sweep.lock import Lock
 from bindlaunch.jobs.sweep.manifest import recipe_document
-from bindlaunch.jobs.sweep.store import Lock, TrialFolder
+from bindlaunch.jobs.sweep.store import TrialFolder
 from bindlaunch.jobs.yamlfile import Value
 from bindlaunch.userfile import os_errors
 

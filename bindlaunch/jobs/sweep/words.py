@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from bindlaunch.environment.placeholders import RANK_PLACEHOLDERS, fill, fill_words, placeholders
 from bindlaunch.errors import InputError, excerpt
-from bindlaunch.jobs.foreign import hydra, wandb
+from bindlaunch.jobs.foreign import hydra, wandb_agent
 from bindlaunch.jobs.grid import Parameters
 from bindlaunch.jobs.sweep.arguments import arguments, device_case, expand_home
 from bindlaunch.jobs.sweep.description import Sweep, Trial
@@ -41,7 +41,7 @@ class TrialWords:
         """Return `start` and the trial's arguments."""
         parameters = self._parameters(trial, rank)
         if self._dialect.origin == "wandb":
-            return wandb.words(start, wandb.config(parameters, self._dialect), self.folder(trial))
+            return wandb_agent.words(start, wandb_agent.config(parameters, self._dialect), self.folder(trial))
         folder = self._hydra_folder(trial, parameters)
         if self._dialect.origin == "hydra":
             return [*start, *hydra.words(parameters), *folder]
@@ -70,7 +70,7 @@ class TrialWords:
         """Return the files that hand the parameters over, and the variables that name them."""
         if self._dialect.origin != "wandb":
             return (), {}
-        return wandb.handover(wandb.config(trial.parameters, self._dialect), self.folder(trial), inherited)
+        return wandb_agent.handover(wandb_agent.config(trial.parameters, self._dialect), self.folder(trial), inherited)
 
     def _parameters(self, trial: Trial, rank: RankPlan | None) -> Parameters:
         if not (rank and self._by_device):
