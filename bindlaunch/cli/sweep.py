@@ -15,7 +15,7 @@ from bindlaunch.jobs.sweep.description import Sweep
 from bindlaunch.jobs.sweep.manifest import failures_so_far, load_part
 from bindlaunch.jobs.sweep.placing import Placer, plan_sweep
 from bindlaunch.jobs.sweep.printing import command_lines
-from bindlaunch.jobs.sweep.results import Findings
+from bindlaunch.jobs.sweep.results import SweepResults
 from bindlaunch.jobs.sweep.runner import Runner, run_sweep
 from bindlaunch.jobs.sweep.sources import open_sweep
 from bindlaunch.jobs.sweep.store import stored_trials
@@ -78,7 +78,7 @@ def sweep(given: Given, words: Sequence[str]) -> int:
             (),
         )
     if mode.only_looks and not (words or source.param_file) and (folder := read(Running, given).dir):
-        return _show(Findings(stored_trials(folder), read(SweepOptions, history.recalled(given))), mode)
+        return _show(SweepResults(stored_trials(folder), read(SweepOptions, history.recalled(given))), mode)
     if (
         hydra.own_options(words)
         and (words[0].endswith(".py") or find_program(words[0]))
@@ -87,25 +87,25 @@ def sweep(given: Given, words: Sequence[str]) -> int:
         source = source._replace(multirun=True)
     _, described, shell_start = open_sweep(source, given, words, generator.job_name)
 
-    def findings() -> Findings:
-        return Findings(history.with_results(described), described.options)
+    def results() -> SweepResults:
+        return SweepResults(history.trials_to_show(described), described.options)
 
     if mode.print or (source.param_file and not (generator.run or mode.dry_run or mode.only_looks)):
         return _print(described, shell_start)
     if mode.dry_run:
         return _dry_run(described)
     if mode.only_looks:
-        return _show(findings(), mode)
-    return run_sweep(described, lambda: findings().text(mode.format), mode.detach)
+        return _show(results(), mode)
+    return run_sweep(described, lambda: results().text(mode.format), mode.detach)
 
 
-def _show(findings: Findings, mode: Mode) -> int:
+def _show(results: SweepResults, mode: Mode) -> int:
     if mode.plot:
-        userfile.replace(mode.plot, findings.picture())
+        userfile.replace(mode.plot, results.picture())
     if mode.best:
-        print(findings.best_command())
+        print(results.best_command())
     elif mode.results:
-        sys.stdout.write(findings.text(mode.format))
+        sys.stdout.write(results.text(mode.format))
     return 0
 
 

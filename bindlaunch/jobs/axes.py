@@ -12,7 +12,6 @@ from bindlaunch.errors import excerpt, suggestion
 from bindlaunch.jobs.curves import Curve
 from bindlaunch.jobs.grid import Axis, Exclusion, Linked, Span, is_same, names_of
 from bindlaunch.jobs.yamlfile import MAX_MERGE_DEPTH, Value, YamlFile, lone_placeholder
-from bindlaunch.options.jobs import NUMBER
 
 MAX_STEPS = 10**12
 CURLY_QUOTE = r"[\u2018\u201a\u201c\u201e\u00ab\u300c]"
@@ -115,7 +114,7 @@ def read_axis(file: YamlFile, name: str, node: Node) -> Axis:
         if form.keys() == {"value"}:
             return (read_value(file, form["value"], name),)
         if form.keys() != {"values"}:
-            return read_span(file, name, node, form)
+            return _span(file, name, node, form)
         node = form["values"]
     items = node.value if isinstance(node, SequenceNode) else [node]
     values: dict[Value, None] = {}
@@ -135,7 +134,7 @@ def read_axis(file: YamlFile, name: str, node: Node) -> Axis:
     return tuple(values)
 
 
-def read_span(file: YamlFile, name: str, node: Node, form: Mapping[str, Node]) -> Span:
+def _span(file: YamlFile, name: str, node: Node, form: Mapping[str, Node]) -> Span:
     if not {"min", "max"} <= form.keys() <= {"min", "max", "step", "log"}:
         unknown = ", ".join(sorted(form.keys() - {"min", "max", "step", "log"}) or form)
         file.fail(
@@ -143,12 +142,7 @@ def read_span(file: YamlFile, name: str, node: Node, form: Mapping[str, Node]) -
             f"{excerpt(name)}: {excerpt(unknown)} is not supported",
             remedy="write a list, or min and max with step or log",
         )
-    numbers = {}
-    for key in form.keys() - {"log"}:
-        text = str(file.scalar(form[key], key))
-        if not re.fullmatch(NUMBER, text):
-            file.fail(form[key], f"{key} of {excerpt(name)} must be a number, not {excerpt(text)}")
-        numbers[key] = Decimal(text)
+    numbers = {key: Decimal(file.number(form[key], f"{key} of {excerpt(name)}")) for key in form if key != "log"}
     log = file.scalar(form["log"], "log") if "log" in form else False
     whole = all(re.fullmatch(r"[+-]?[0-9]+", form[key].value) for key in numbers)
     low, high, step = numbers["min"], numbers["max"], numbers.get("step")

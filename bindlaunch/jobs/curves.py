@@ -35,10 +35,7 @@ class Curve(NamedTuple):
             value = math.exp(min(self.power * value, LARGEST_EXPONENT))
         if not self.multiple_of:
             return repr(float(f"{value:.6g}"))
-        return self.multiple(round(min(value / float(self.multiple_of), 1e18)))
-
-    def multiple(self, count: int) -> str:
-        product = count * Decimal(self.multiple_of)
+        product = round(min(value / float(self.multiple_of), 1e18)) * Decimal(self.multiple_of)
         return str(product) if self.multiple_of.isdigit() else repr(float(product))
 
 

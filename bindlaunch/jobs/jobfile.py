@@ -68,32 +68,14 @@ def read_job(file: YamlFile, changes: Mapping[str, str]) -> JobFile:
     line = sections.pop("command", None)
     words = cast(tuple[str, ...], variables.filled(_command(file, line), line)) if line else ()
     sections = {name: variables.fill(node, name == "slurm") for name, node in sections.items() if name[:2] != "x-"}
-    entries = flat_pairs(file, sections.get("hyperparameters"), "hyperparameters", AXIS_KEYS)
-    axes = {read_name(file, name, key): read_axis(file, name, node) for name, (key, node) in entries.items()}
-    lines: dict[str, int] = {}
-    for entry, (key, _) in entries.items():
-        for name in names_of(entry, axes[entry]):
-            if name in lines:
-                file.fail(key, f"{excerpt(name)} is swept on line {lines[name]} too", remedy="keep one")
-            lines[name] = key.start_mark.line + 1
-    swept = {name.lstrip("-"): line for name, line in lines.items()}
-
-    def fixed(node: Node | None, what: str) -> Parameters:
-        pairs = flat_pairs(file, node, what)
-        for name, (key, value) in pairs.items():
-            if line := swept.get(name.lstrip("-")):
-                file.fail(key, f"{excerpt(name)} is swept on line {line}, which this would cancel", remedy="keep one")
-            if value.value == "" and file.scalar(value, name) is None:
-                file.warn(key, f"{excerpt(name)} has no value and is left out", remedy="write null if that is meant")
-        return {read_name(file, name, key): read_value(file, value, name) for name, (key, value) in pairs.items()}
-
+    axes, lines = _axes(file, sections.get("hyperparameters"))
     cases = file.pairs(sections.get("device_parameters"), "device_parameters")
     job = JobFile(
         file.path,
         words,
         axes,
-        fixed(sections.get("default_parameters"), "default_parameters"),
-        {model: fixed(node, f"the case {model}") for model, (_, node) in cases.items()},
+        _fixed(file, sections.get("default_parameters"), "default_parameters", lines),
+        {model: _fixed(file, node, f"the case {model}", lines) for model, (_, node) in cases.items()},
         file.options(sections.get("launch"), "launch", TRIAL_OPTIONS),
         file.options(sections.get("sweep"), "sweep", SWEEP_OPTIONS),
         file.options(sections.get("slurm"), "slurm", SLURM_OPTIONS),
@@ -103,6 +85,29 @@ def read_job(file: YamlFile, changes: Mapping[str, str]) -> JobFile:
         dialect=Dialect(fills_parameters="format" not in sections or sections["format"].value != "1"),
     )
     return job._replace(warnings=tuple(file.warnings))
+
+
+def _axes(file: YamlFile, section: Node | None) -> tuple[Axes, dict[str, int]]:
+    """Return the axes, and the line on which each parameter is swept."""
+    entries = flat_pairs(file, section, "hyperparameters", AXIS_KEYS)
+    axes = {read_name(file, name, key): read_axis(file, name, node) for name, (key, node) in entries.items()}
+    lines: dict[str, int] = {}
+    for entry, (key, _) in entries.items():
+        for name in names_of(entry, axes[entry]):
+            if name in lines:
+                file.fail(key, f"{excerpt(name)} is swept on line {lines[name]} too", remedy="keep one")
+            lines[name] = key.start_mark.line + 1
+    return axes, lines
+
+
+def _fixed(file: YamlFile, section: Node | None, what: str, swept_on: Mapping[str, int]) -> Parameters:
+    pairs, lines = flat_pairs(file, section, what), {name.lstrip("-"): line for name, line in swept_on.items()}
+    for name, (key, value) in pairs.items():
+        if line := lines.get(name.lstrip("-")):
+            file.fail(key, f"{excerpt(name)} is swept on line {line}, which this would cancel", remedy="keep one")
+        if value.value == "" and file.scalar(value, name) is None:
+            file.warn(key, f"{excerpt(name)} has no value and is left out", remedy="write null if that is meant")
+    return {read_name(file, name, key): read_value(file, value, name) for name, (key, value) in pairs.items()}
 
 
 def _env(file: YamlFile, node: Node | None) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from bindlaunch.errors import BindlaunchError, InputError, excerpt, suggestion
 from bindlaunch.notes import Notes
 from bindlaunch.options.declaration import Given, Option, as_given, value_of
+from bindlaunch.options.jobs import NUMBER
 
 FORMATS = ("1", "2")  # in the first, a parameter's name in braces is text
 MAX_FILE_MIB = 1
@@ -116,6 +117,11 @@ class YamlFile:
         if getattr(node, "style", None) or node.tag == _Loader.FORCED_TEXT:
             return text
         return None if text in NULLS else BOOLEANS.get(text, text)
+
+    def number(self, node: Node, what: str) -> str:
+        if not re.fullmatch(NUMBER, text := self._text(node, what)):
+            self.fail(node, f"{what} must be a number, not {excerpt(text)}")
+        return text
 
     def value(self, node: Node, what: str) -> Value:
         if isinstance(node, SequenceNode):

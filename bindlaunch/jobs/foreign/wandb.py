@@ -167,9 +167,7 @@ def _curve(file: YamlFile, name: str, node: Node, form: Form, kind: str) -> Curv
 
 
 def _number(file: YamlFile, form: Form, key: str) -> float:
-    text = str(file.scalar(form[key], key))
-    if not re.fullmatch(NUMBER, text):
-        file.fail(form[key], f"{key} must be a number, not {excerpt(text)}")
+    text = file.number(form[key], key)
     return int(text) if text.lstrip("+-").isdigit() else float(text)
 
 

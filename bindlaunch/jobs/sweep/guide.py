@@ -1,4 +1,4 @@
-"""What a sweep decides from its goal: which trial comes next, which is not worth finishing, and when it is content."""
+"""What a sweep decides from its goal: which trial comes next, which is not worth finishing, and when to end."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from bindlaunch.errors import excerpt
 from bindlaunch.jobs.sweep import store
 from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.sweep.history import known_trials
-from bindlaunch.jobs.sweep.measuring import Values, finite, measure
+from bindlaunch.jobs.sweep.measuring import MetricValues, finite, measure
 from bindlaunch.options.jobs import Stopping
 
 POLL_S = 0.2
@@ -22,7 +22,7 @@ class Guide:
         self._stopping, goals = self._options.stopping, self._options.results.goal
         self._name, self._sign = goals[0] if goals else ("", 1)
         self._watches: dict[str, _Watch] = {}
-        self._has_warned = self.is_content = False
+        self._has_warned = self.has_reached_target = False
         self.poll_s = POLL_S if self._stopping.early_stop else None
         self._study = None
         if sweep.is_bayes or self._stopping.early_stop:
@@ -44,7 +44,7 @@ class Guide:
             self._study.open(trial)
         if self._stopping.early_stop:
             folder = store.TrialFolder(self._options.running.dir, trial.id)
-            series = Values(self._name, folder, status, self._options.results)
+            series = MetricValues(self._name, folder, status, self._options.results)
             self._watches[trial.id] = _Watch(series, self._sign, self._stopping)
 
     def is_hopeless(self, trial: Trial, has_ended: bool = False) -> bool:
@@ -73,15 +73,15 @@ class Guide:
         cost = None if (number := finite(value)) is None else self._sign * number
         if self._study:
             self._study.close(trial, cost, was_stopped=status["state"] == store.STOPPED)
-        if cost is not None and target is not None and cost <= self._sign * target and not self.is_content:
-            self.is_content = True
+        if cost is not None and target is not None and cost <= self._sign * target and not self.has_reached_target:
+            self.has_reached_target = True
             self._say(f"{trial.id} has reached the target with {self._name} {value}, so no more trials are started")
 
 
 class _Watch:
     """Counts a running trial's values up to each band: a count at which trials are compared."""
 
-    def __init__(self, series: Values, sign: int, stopping: Stopping) -> None:
+    def __init__(self, series: MetricValues, sign: int, stopping: Stopping) -> None:
         self._series, self._sign, self._is_strict = series, sign, stopping.early_stop_strict
         first, *more = stopping.early_stop
         bands = sorted({first, *more}) if more else (first * stopping.early_stop_factor**n for n in count())

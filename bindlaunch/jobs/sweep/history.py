@@ -71,12 +71,12 @@ def _require_optuna() -> None:
 
 
 def known_trials(sweep: Sweep) -> Iterable[Trial]:
-    return _stored_like(sweep) if sweep.is_bayes else sweep.trials()
+    return _stored_in_sweep(sweep) if sweep.is_bayes else sweep.trials()
 
 
 def yet_to_propose(sweep: Sweep) -> int:
     """Return how many trials a bayes search has still to choose."""
-    return max(0, (sweep.options.grid.trials or 0) - sum(1 for _ in _stored_like(sweep))) if sweep.is_bayes else 0
+    return max(0, (sweep.options.grid.trials or 0) - sum(1 for _ in _stored_in_sweep(sweep))) if sweep.is_bayes else 0
 
 
 def summary(states: Counter[str], has_run: bool) -> str:
@@ -99,17 +99,15 @@ def script_of(sweep: Sweep) -> Script:
         return Script(path, hashlib.sha256(file.read(SCRIPT_BYTES)).hexdigest()[:16])
 
 
-def with_results(sweep: Sweep) -> Iterable[Trial]:
-    """Return the trials to show. Without the command, which is part of an id, they are told by their parameters."""
+def trials_to_show(sweep: Sweep) -> Iterable[Trial]:
+    """Without the command, which is part of an id, trials are told by their parameters."""
     folder = sweep.options.running.dir
     started = set(os.listdir(folder)) if os.path.isdir(folder) else set()
-    if sweep.is_bayes:
-        return _stored_like(sweep)
-    if sweep.count > len(started) + MOST_PENDING_ROWS:
+    if not sweep.is_bayes and sweep.count > len(started) + MOST_PENDING_ROWS:
         say(f"of {sweep.count} trials, only those that have run are shown")
-        return _stored_like(sweep)
+        return _stored_in_sweep(sweep)
     trials = list(known_trials(sweep))
-    if any(trial.id in started for trial in trials):
+    if sweep.is_bayes or any(trial.id in started for trial in trials):
         return trials
     stored = list(store.stored_trials(folder))
     if sweep.command:
@@ -120,7 +118,7 @@ def with_results(sweep: Sweep) -> Iterable[Trial]:
     return [trial for _, trial in sorted(pair for pair in placed if pair[0] is not None)]
 
 
-def _stored_like(sweep: Sweep) -> Iterator[Trial]:
+def _stored_in_sweep(sweep: Sweep) -> Iterator[Trial]:
     """Yield the folder's trials that differ from the sweep's in nothing but the values of the axes."""
     folder = sweep.options.running.dir
     for trial in store.stored_trials(folder) if os.path.isdir(folder) else ():

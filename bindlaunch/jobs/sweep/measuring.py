@@ -23,7 +23,7 @@ MAX_METRICS_MIB = 16
 AFTER_A_NAME = r"""["']?[ \t]*[:= ][ \t]*([-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|nan\b|inf\b))"""
 
 
-class Values:
+class MetricValues:
     """A metric's values in a trial's last attempt: those given to `wandb.log()`, or else those in its output."""
 
     def __init__(self, name: str, folder: TrialFolder, status: Document, options: Results) -> None:
@@ -57,7 +57,7 @@ def measure(folder: TrialFolder, status: Document, options: Results) -> dict[str
     metrics, signs = dict(_from_file(folder.file(options.metrics_file), status["state"] == RUNNING)), dict(options.goal)
     names = dict.fromkeys([*dict(options.metric), *(name for name in signs if name not in metrics)])
     for name in names if status["attempts"] else ():
-        values, value = Values(name, folder, status, options), None
+        values, value = MetricValues(name, folder, status, options), None
         if options.reduce == "mean" or (options.reduce == "best" and name in signs):
             value = _reduced(values.new_numbers(is_complete=True), signs[name] if options.reduce == "best" else None)
         if (found := values.last() if value is None else value) is not None:

@@ -44,7 +44,7 @@ class Group(NamedTuple):
         return float(f"{mean:.10g}"), finite(float(f"{deviation:.4g}"))
 
 
-class Findings:
+class SweepResults:
     def __init__(self, trials: Iterable[Trial], options: SweepOptions) -> None:
         self._folder, self._options = options.running.dir, options.results
         self._found = [self._result(trial) for trial in trials]
@@ -59,7 +59,7 @@ class Findings:
         columns = self._group_columns() if options.over and style != "json" else self._trial_columns()
         order = _order(columns, options.sort or goal, len(next(iter(columns.values()))))
         if style == "json":
-            document: Result = {"format": FORMAT, "trials": [_finite(found[row]) for row in order]}
+            document: Result = {"format": FORMAT, "trials": [_for_json(found[row]) for row in order]}
             document["best"] = self._best and {"id": self._best["id"], "command": self._best_words()}
             if options.over:
                 document["groups"] = [self._group_document(group) for group in groups]
@@ -82,8 +82,9 @@ class Findings:
         return shell_line(words)
 
     def picture(self) -> str:
-        metric = next(iter(self._metrics), "") if self._options.goal else self._options.sort.removeprefix("-")
-        metric = metric if metric in self._metrics else next(iter(self._metrics), "")
+        metric = self._options.sort.removeprefix("-")
+        if self._options.goal or metric not in self._metrics:
+            metric = next(iter(self._metrics), "")  # the goals come first
         shown = [
             each
             for each in self._found
@@ -207,7 +208,7 @@ def _no_formula(cell: str) -> str:
     return f"'{cell}" if not is_number and (cell.lstrip()[:1] in tuple("=+-@") or cell[:1] in tuple("\t\r")) else cell
 
 
-def _finite(result: Result) -> Result:
+def _for_json(result: Result) -> Result:
     """JSON has no NaN or infinity."""
     metrics = result["metrics"].items()
     return {

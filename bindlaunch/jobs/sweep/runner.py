@@ -35,7 +35,9 @@ SOME_FAILED = 1
 LOCK_PATIENCE_S = 3.0  # after a SIGKILL, the last run's supervisors need a moment to end their trials
 
 
-class _Running(NamedTuple):
+class _Claimed(NamedTuple):
+    """A trial whose lock we hold, and which has a slot."""
+
     trial: Trial
     folder: TrialFolder
     lock: Lock
@@ -75,7 +77,7 @@ class Runner:
         lock_sweep(self._options.dir, beside_others)
         self._script = history.script_of(sweep)
         self._env_names = [name for name, _ in sweep.launch.program.env]
-        self._running: dict[int, _Running] = {}
+        self._running: dict[int, _Claimed] = {}
         self._stopped: set[int] = set()
         self._free = self.placer.slots[::-1]
         self._states: dict[str, str] = {}  # of the trials of this run, whether or not the disk has taken them
@@ -109,7 +111,12 @@ class Runner:
         launcher.wait(0)
         if launcher.stop_signal:
             return 128 + launcher.stop_signal
-        good = {store.SUCCEEDED, store.STOPPED, store.RUNNING, *([store.PENDING] if self._guide.is_content else [])}
+        good = {
+            store.SUCCEEDED,
+            store.STOPPED,
+            store.RUNNING,
+            *([store.PENDING] if self._guide.has_reached_target else []),
+        }
         return 0 if states.keys() <= good else SOME_FAILED
 
     def _keep_busy(self, due: Iterator[Trial]) -> None:
@@ -127,7 +134,7 @@ class Runner:
             self._progress.refresh()
 
     def _may_start(self) -> bool:
-        if self._launcher.stop_signal or self._guide.is_content:
+        if self._launcher.stop_signal or self._guide.has_reached_target:
             return False
         return self._failures < (self._options.max_failures or MAX_TRIALS)
 
@@ -149,12 +156,12 @@ class Runner:
                 status["forgiven"] = len(status["attempts"])
             ports = {running.port for running in self._running.values()}
             port = next(port for port in iter(lambda: claim_port() or DEFAULT_PORT, None) if port not in ports)
-            if self._start(_Running(trial, folder, lock, status, port, self._free[-1])):
+            if self._start(_Claimed(trial, folder, lock, status, port, self._free[-1])):
                 self._free.pop()
                 undo.pop_all()
         return None
 
-    def _start(self, running: _Running) -> bool:
+    def _start(self, running: _Claimed) -> bool:
         def on_end(exit_status: int, interrupted: bool) -> None:
             with contextlib.suppress(InputError):  # we try again, and say so, once the supervisor has gone
                 self._record(running, exit_status, store.outcome(exit_status, interrupted))
@@ -177,11 +184,11 @@ class Runner:
         self._states[trial.id] = "not started"
         self._progress.advance(f"{trial.id} was not started: {error}", notable=True)
 
-    def _record(self, running: _Running, exit_status: int, state: str) -> None:
+    def _record(self, running: _Claimed, exit_status: int, state: str) -> None:
         running.folder.describe(running.trial, self._sweep.command)
         running.folder.end(running.status, exit_status, state)
 
-    def _settle(self, running: _Running, exit_status: int, was_stopped: bool) -> str:
+    def _settle(self, running: _Claimed, exit_status: int, was_stopped: bool) -> str:
         """Return how an attempt ended. Its supervisor has recorded that, unless it was killed or the disk failed."""
         with contextlib.suppress(InputError):
             if len((recorded := running.folder.status())["attempts"]) == len(running.status["attempts"]):

@@ -40,9 +40,11 @@ def open_sweep(source: Source, given: Given, words: Sequence[str], job_name: str
     file, target = _read(path, target, dict(source.set))
     for warning in file.warnings:
         say(warning)
-    start = source.init_cmd or (None if target or file.command else GENERATOR_COMMAND) if source.param_file else None
-    if source.param_file and not job_name and "job_name" not in {**file.axes, **file.defaults}:
-        job_name = GENERATOR_JOB_NAME
+    start = None
+    if source.param_file:
+        start = source.init_cmd or (None if target or file.command else GENERATOR_COMMAND)
+        if not job_name and "job_name" not in {**file.axes, **file.defaults}:
+            job_name = GENERATOR_JOB_NAME
     if job_name:
         file = _named(file, job_name)
     sweep = describe(file, given, [start] if start else target, adds_run_id=bool(source.param_file))
