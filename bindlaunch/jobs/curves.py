@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import random
 from decimal import Decimal
 from functools import cache
-from statistics import NormalDist
 from typing import NamedTuple
 
 BETA_DRAWS = 4096
@@ -26,6 +24,8 @@ class Curve(NamedTuple):
         if self.shape == "uniform":
             value = self.a + (self.b - self.a) * fraction
         elif self.shape == "normal":
+            from statistics import NormalDist  # it brings `random`, which each fork would seed anew
+
             value = NormalDist(self.a, self.b).inv_cdf(fraction)
         else:
             below, part = divmod(fraction * (BETA_DRAWS - 1), 1)
@@ -42,5 +42,7 @@ class Curve(NamedTuple):
 @cache
 def _beta_draws(a: float, b: float) -> list[float]:
     """The beta distribution has no formula for this."""
+    import random
+
     draw = random.Random(0).betavariate
     return sorted(draw(a, b) for _ in range(BETA_DRAWS))

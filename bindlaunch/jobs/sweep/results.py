@@ -15,7 +15,6 @@ from bindlaunch.jobs.metrics import as_number
 from bindlaunch.jobs.sweep.arguments import shell_line
 from bindlaunch.jobs.sweep.description import RUN_ID, Trial
 from bindlaunch.jobs.sweep.measuring import finite, measure
-from bindlaunch.jobs.sweep.plot import plot
 from bindlaunch.jobs.sweep.store import FORMAT, SUCCEEDED, TrialFolder
 from bindlaunch.messages import say
 from bindlaunch.options.jobs import Results, ResultsFormat, SweepOptions
@@ -64,7 +63,8 @@ class SweepResults:
             if options.over:
                 document["groups"] = [self._group_document(group) for group in groups]
             return json.dumps(document) + "\n"
-        rows = [list(map(_cell, columns)), *([_cell(values[row]) for values in columns.values()] for row in order)]
+        unordered = list(zip(*(map(_cell, values) for values in columns.values())))
+        rows = [tuple(map(_cell, columns)), *(unordered[row] for row in order)]
         if style == "table":
             best = self._best and self._best_words() and f"best: {self._best['id']}: {printable(self.best_command())}\n"
             return table(rows) + (best or "")
@@ -82,6 +82,8 @@ class SweepResults:
         return shell_line(words)
 
     def picture(self) -> str:
+        from bindlaunch.jobs.sweep.plot import plot
+
         metric = self._options.sort.removeprefix("-")
         if self._options.goal or metric not in self._metrics:
             metric = next(iter(self._metrics), "")  # the goals come first
@@ -194,12 +196,11 @@ def _order(columns: Mapping[str, Sequence[Any]], sort: str | None, rows: int) ->
 
 
 def _cell(value: object) -> str:
-    if isinstance(value, str) and value.isascii():
-        return value
-    if isinstance(value, bool):
-        return str(value).lower()
-    text = "" if value is None else " ".join(value) if isinstance(value, tuple) else str(value)
-    return text.encode("utf-8", "backslashreplace").decode()  # JSON can hold halves of characters
+    if isinstance(value, str):  # JSON can hold halves of characters
+        return value if value.isascii() else value.encode("utf-8", "backslashreplace").decode()
+    if isinstance(value, tuple):
+        return _cell(" ".join(value))
+    return "" if value is None else str(value).lower()
 
 
 def _no_formula(cell: str) -> str:

@@ -19,7 +19,6 @@ from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.sweep.guide import Guide
 from bindlaunch.jobs.sweep.lock import Lock
 from bindlaunch.jobs.sweep.placing import Placer, plan_sweep
-from bindlaunch.jobs.sweep.spanning import StepPlacer
 from bindlaunch.jobs.sweep.store import TrialFolder
 from bindlaunch.launch.supervise.detach import detach
 from bindlaunch.launch.supervise.launcher import Launcher
@@ -71,6 +70,8 @@ class Runner:
         self._beside_others = beside_others
         topology = usable_topology(sweep.launch.machine)
         if sweep.step:
+            from bindlaunch.jobs.sweep.spanning import StepPlacer  # each trial forks all that we have imported
+
             self.placer: Placer = StepPlacer(sweep, topology)
         else:
             self.placer = Placer(sweep, reserve(plan_sweep(sweep._replace(count=self.total), topology)))

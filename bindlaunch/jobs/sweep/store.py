@@ -24,7 +24,8 @@ Document = dict[str, Any]
 
 
 def save(path: str, document: Mapping[str, Any]) -> None:
-    userfile.replace(path, json.dumps({"format": FORMAT, **document}) + "\n")
+    with userfile.os_errors(f"cannot write {path}"), userfile.draft_of(path) as draft, open(draft, "xb") as file:
+        file.write(json.dumps({"format": FORMAT, **document}).encode() + b"\n")
 
 
 def contents(path: str, what: str, limit_mib: int) -> bytes | None:
