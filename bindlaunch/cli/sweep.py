@@ -7,7 +7,7 @@ from typing import Annotated, NamedTuple, Optional
 
 from bindlaunch import userfile
 from bindlaunch.cli.command import Command
-from bindlaunch.errors import counted
+from bindlaunch.errors import InputError, counted, excerpt
 from bindlaunch.jobs.foreign import hydra
 from bindlaunch.jobs.sweep import history
 from bindlaunch.jobs.sweep.arguments import shell_line
@@ -20,8 +20,9 @@ from bindlaunch.jobs.sweep.runner import Runner, run_sweep
 from bindlaunch.jobs.sweep.sources import open_sweep
 from bindlaunch.jobs.sweep.store import stored_trials
 from bindlaunch.launch.process.programs import find_program
+from bindlaunch.messages import say
 from bindlaunch.options import values
-from bindlaunch.options.declaration import FORMAT, Given, Option, given_by, options_of, read, without
+from bindlaunch.options.declaration import FORMAT, Given, Option, flag_of, given_by, options_of, read, without
 from bindlaunch.options.jobs import (
     MAX_TRIALS,
     TRIAL_OPTIONS,
@@ -37,14 +38,24 @@ from bindlaunch.planning.host import described_topology
 from bindlaunch.report.plan import plan_notes, plan_table
 
 
+def _svg_file(path: str) -> str:
+    """A slip of the tab key must not replace the job file with a picture."""
+    if not (path.lower().endswith(".svg") or path.startswith("/dev/")):
+        raise InputError(f"{excerpt(path)} is no name for an SVG file", remedy="end it with .svg")
+    return path
+
+
 class Mode(NamedTuple):
     print: Annotated[bool, Option(help="print one command a line, and run nothing")] = False
     dry_run: Annotated[bool, Option(help="show the slots and the trials that are due")] = False
+    detach: Annotated[bool, Option(help="run in the background")] = False
+
+
+class View(NamedTuple):
     results: Annotated[bool, Option(help="show the results of FILE, or of a sweep's folder, and run nothing")] = False
     best: Annotated[bool, Option(help="print the best trial's command, and run nothing")] = False
-    plot: Annotated[Optional[str], Option("FILE", "draw the metric against each axis as SVG, and run nothing")] = None
+    plot: Annotated[Optional[str], Option("FILE", "draw the metric as SVG, and run nothing", _svg_file)] = None
     format: Annotated[ResultsFormat, FORMAT] = "table"
-    detach: Annotated[bool, Option(help="run in the background")] = False
 
     @property
     def only_looks(self) -> bool:
@@ -61,51 +72,63 @@ class ArrayElement(NamedTuple):
     part: Annotated[int, Option("N", parse=values.integer(0, MAX_TRIALS))] = 0
 
 
-def sweep(given: Given, words: Sequence[str]) -> int:
+def sweep(typed: Given, words: Sequence[str]) -> int:
     """Run a program over the grid in FILE, each trial bound in a slot of its own. FILE is a
     job file, a W&B sweep, or a Hydra config. The same command resumes, also after an edit.
     The placement options of `bindlaunch run`, and --timeout, --hang-timeout and --grace,
     apply to each trial."""
-    mode, generator, element = read(Mode, given), read(Generator, given), read(ArrayElement, given)
-    source, given = read(Source, given), without(given, options_of(Mode, Generator, ArrayElement, Source))
+    mode, view = read(Mode, typed), read(View, typed)
+    generator, element = read(Generator, typed), read(ArrayElement, typed)
+    source, given = read(Source, typed), without(typed, options_of(Mode, View, Generator, ArrayElement, Source))
     if element.manifest:
         part = load_part(element.manifest, element.part)
         return Runner(part, beside_others=True, earlier_failures=failures_so_far(element.manifest)).run(report=str)
     if len(words) == 1 and os.path.isdir(words[0]) and not source.param_file:
-        mode, given, words = (
-            mode._replace(results=not mode.only_looks or mode.results),
-            {**given, **given_by(Running(dir=words[0]))},
-            (),
-        )
-    if mode.only_looks and not (words or source.param_file) and (folder := read(Running, given).dir):
-        return _show(SweepResults(stored_trials(folder), read(SweepOptions, history.recalled(given))), mode)
-    if (
-        hydra.own_options(words)
-        and (words[0].endswith(".py") or find_program(words[0]))
-        and not words[0].endswith((".yaml", ".yml"))
-    ):
+        if asked := without(typed, options_of(View, Results)):
+            raise InputError(
+                f"{flag_of(min(asked))} needs the job file, and {words[0]} is a folder",
+                remedy="name the file, and the folder with --dir",
+            )
+        return _show_folder({**given, **given_by(Running(dir=words[0]))}, view)
+    if view.only_looks and not (words or source.param_file) and read(Running, given).dir:
+        return _show_folder(given, view)
+    if _is_multirun(words):
         source = source._replace(multirun=True)
     _, described, shell_start = open_sweep(source, given, words, generator.job_name)
 
     def results() -> SweepResults:
         return SweepResults(history.trials_to_show(described), described.options)
 
-    if mode.print or (source.param_file and not (generator.run or mode.dry_run or mode.only_looks)):
+    if mode.print or (source.param_file and not (generator.run or mode.dry_run or view.only_looks)):
         return _print(described, shell_start)
     if mode.dry_run:
         return _dry_run(described)
-    if mode.only_looks:
-        return _show(results(), mode)
-    return run_sweep(described, lambda: results().text(mode.format), mode.detach)
+    if view.only_looks:
+        return _show(results(), view)
+    return run_sweep(described, lambda: results().text(view.format), mode.detach)
 
 
-def _show(results: SweepResults, mode: Mode) -> int:
-    if mode.plot:
-        userfile.replace(mode.plot, results.picture())
-    if mode.best:
+def _is_multirun(words: Sequence[str]) -> bool:
+    """Say whether the words are a program with Hydra's own -m, and no job file."""
+    if not hydra.own_options(words) or words[0].endswith((".yaml", ".yml")):
+        return False
+    return words[0].endswith(".py") or bool(find_program(words[0]))
+
+
+def _show_folder(given: Given, view: View) -> int:
+    folder = read(Running, given).dir
+    if not (trials := list(stored_trials(folder))):
+        say(f"no trial has run in {folder}")
+    return _show(SweepResults(trials, read(SweepOptions, history.recalled(given))), view)
+
+
+def _show(results: SweepResults, view: View) -> int:
+    if view.plot:
+        userfile.replace(view.plot, results.picture())
+    if view.best:
         print(results.best_command())
-    elif mode.results:
-        sys.stdout.write(results.text(mode.format))
+    elif view.results or not view.plot:
+        sys.stdout.write(results.text(view.format))
     return 0
 
 
@@ -131,7 +154,7 @@ sweep_command = Command(
     sweep,
     "FILE [OPTIONS] [-- TARGET [ARGS...]]",
     {
-        "What to do": options_of(Mode),
+        "What to do": options_of(Mode, View),
         "Grid": options_of(Source, Grid),
         "Running": options_of(Running),
         "Results": options_of(Results),

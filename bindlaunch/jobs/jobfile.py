@@ -69,6 +69,11 @@ def read_job(file: YamlFile, changes: Mapping[str, str]) -> JobFile:
     words = cast(tuple[str, ...], variables.filled(_command(file, line), line)) if line else ()
     sections = {name: variables.fill(node, name == "slurm") for name, node in sections.items() if name[:2] != "x-"}
     axes, lines = _axes(file, sections.get("hyperparameters"))
+    for name in lines.keys() & variables.values.keys():
+        file.warnings.warn(
+            f"{file.path}, line {lines[name]}: {{{name}}} stands for the variable, and not for this axis",
+            remedy="rename the variable",
+        )
     cases = file.pairs(sections.get("device_parameters"), "device_parameters")
     job = JobFile(
         file.path,

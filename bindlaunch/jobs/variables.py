@@ -11,7 +11,6 @@ from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from bindlaunch.environment.placeholders import RANK_PLACEHOLDERS
 from bindlaunch.errors import InputError, excerpt, suggestion
 from bindlaunch.jobs.yamlfile import BOOLEANS, MAX_NESTING, Value, YamlFile, lone_placeholder
-from bindlaunch.options import values
 
 # `${name}` is a shell's or Hydra's, and `{{name}}` a template's.
 PLACEHOLDER = re.compile(r"(?<![${])\{([\w.-]+)\}")
@@ -127,7 +126,7 @@ class Variables:
         file = self._file
         if (text := self._changes.get(name)) is not None:
             if isinstance(node, SequenceNode):
-                return values.command(text)
+                return _words(name, text)
             return None if text in ("", "null") else BOOLEANS.get(text, text)
         if not isinstance(node, MappingNode) or lone_placeholder(node):
             return file.value(node, name)
@@ -139,6 +138,16 @@ class Variables:
         if (case := cases.get(choice) or cases.get("other")) is None:
             file.fail(node, f"{name} has no case for {by} = {excerpt(choice)}", remedy=f"use one of {', '.join(cases)}")
         return file.value(case, name)
+
+
+def _words(name: str, text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise InputError(
+            f"--set: {name} is a list, and {excerpt(text)} cannot be split into words: {error}",
+            remedy="quote them as for a shell",
+        ) from None
 
 
 def _node_of(value: Value, old: Node) -> Node:

@@ -104,6 +104,10 @@ def test_the_metric_and_hyperband_become_options():
         ("method: grid\nparameters:\n  a: {min: 0.0, max: 1}", "line 4: a grid cannot"),
         ("method: random\nparameters:\n  a: {distribution: cauchy}", "line 4: .*'cauchy' is not supported"),
         ("method: random\nparameters:\n  a: {distribution: log_uniform_values, min: 0, max: 1}", "line 4: .*signs"),
+        ("parameters: {}", "line 2: .*needs a `method`.*hyperparameters"),
+        ("method: grid\nparameters:\n  a: [1, 2]", "line 4: .*values: "),
+        ("method: grid\nparameters:\n  a.b: {value: 1}\n  a: {parameters: {b: {value: 2}}}", "line 5: .*dotted"),
+        ("method: random\nparameters:\n  a: {values: [1, 2], probabilities: [0, 0]}", "line 4: .*probability"),
         ("method: grid\nparameters: {}\ncommand:\n- ${argz}", "line 5: the macro .* did you mean args"),
         ("method: grid\nparameters: {}\nearly_terminate: {type: envelope}", "line 4: only `type: hyperband`"),
     ],
@@ -200,12 +204,25 @@ def test_the_hydra_style_passes_null_and_awkward_folders():
         ("a=sort(1,2)", "sort"),
         ("hydra/launcher=joblib", "hydra/launcher"),
         ("a='1", "not closed"),
+        ("a=[1,2", "not closed"),
+        ("a=1),2", "not closed"),
+        ("a=1,", "a value is missing"),
+        ("a=choice()", "a value is missing"),
         ("a=range(1,1e9)", "1000000"),
     ],
 )
 def test_what_hydras_overrides_cannot_have_is_named(override, said):
     with pytest.raises(InputError, match=said):
         hydra.read_overrides(["app.py", override])
+
+
+def test_ranges_are_limited_together(monkeypatch):
+    for module in (hydra, wandb):
+        monkeypatch.setattr(module, "MAX_TRIALS", 15)
+    with pytest.raises(InputError, match=r"'b=range.*more than 15 values"):
+        hydra.read_overrides(["app.py", "a=range(9)", "b=range(9)"])
+    with pytest.raises(InputError, match="more than 15 values"):
+        from_wandb("method: grid\nparameters: {a: &a {distribution: q_uniform, min: 1, max: 9}, b: *a}")
 
 
 def test_an_interval_is_a_range_for_a_search():

@@ -4,6 +4,8 @@ import shlex
 
 import pytest
 
+from bindlaunch.jobs.jobfile import read_job
+from bindlaunch.jobs.yamlfile import YamlFile
 from tests.support.machines import Machine
 from tests.support.running import EXAMPLES, output, read, refusal, run, write
 
@@ -34,10 +36,10 @@ def test_variables_use_each_other_and_other_braces_stay_text():
 
 
 def test_set_changes_them_and_a_value_stays_one_word():
-    changes = ("SRC=a b;$x", "RATES=3", "EXTRA=--n 'c d'", "FAST=true")
+    changes = ("SRC=a b;$x", "RATES=3", "EXTRA=n=1 'c d'", "FAST=true")
     (line,) = printed(VARIABLES, *(f"--set={change}" for change in changes))
     words = shlex.split(line)
-    assert words[:4] == ["p", "work/a b;$x-en/in", "--n", "c d"] and words[-3:] == [
+    assert words[:4] == ["p", "work/a b;$x-en/in", "n=1", "c d"] and words[-3:] == [
         "--out",
         "work/a b;$x-en/3",
         "--fast",
@@ -49,6 +51,11 @@ def test_a_file_of_the_first_format_keeps_its_braces_and_either_has_the_same_ids
     text = "command: p {trial_id}\nhyperparameters: {lr: [1]}\ndefault_parameters: {out: 'runs/{lr}', name: '{name}'}"
     (new,), (old,) = printed(text), printed("format: 1\n" + text)
     assert new.endswith("--out runs/1 --name '{name}'") and old == new.replace("runs/1", "'runs/{lr}'")
+
+
+def test_a_variable_that_hides_an_axis_gets_a_warning():
+    (warning,) = read_job(YamlFile("variables: {lr: 5}\nhyperparameters: {lr: [1]}", "g"), {}).warnings
+    assert warning.text == "g, line 2: {lr} stands for the variable, and not for this axis"
 
 
 def test_a_typed_command_is_filled_in_on_request():

@@ -63,6 +63,13 @@ def test_the_plot_has_a_panel_for_each_axis_and_values_stay_text():
     }
 
 
+def test_slips_on_the_command_line_are_refused():
+    write("g.sweep/lock", "")
+    assert "--rerun needs the job file" in refusal(run("sweep", "g.sweep", "--rerun"))
+    assert "end it with .svg" in refusal(run("sweep", "g.sweep", "--plot", "g.yaml"))
+    assert "--multirun" in refusal(run("sweep", "app.py", "lr=1,2"))
+
+
 @given(
     st.lists(st.sampled_from(["loss 1", "loss 22", "[0] ", "\n", "\r", "\r\n", " ", "é", "x" * 9]), max_size=20),
     st.sampled_from(

@@ -28,12 +28,12 @@ def own_options(command: Sequence[str]) -> list[int]:
 def read_overrides(command: Sequence[str], config: YamlFile | None = None) -> JobFile:
     """`config` has `hydra.sweeper.params`, over which the command's overrides win."""
     params, defaults = _from_config(config) if config else ({}, {})
-    words, dropped = [], own_options(command)
+    words, dropped, listed = [], own_options(command), 0
     axes: dict[str, Axis] = {}
+    script = max((place for place, word in enumerate(command) if word.endswith(".py") and "=" not in word), default=0)
     for place, word in enumerate(command):
         found = OVERRIDE.fullmatch(word)
-        is_before_script = any(later.endswith(".py") and "=" not in later for later in command[place + 1 :])
-        if found and place and not is_before_script and (found[2] is not None or word[0] == "~"):
+        if found and place > script and (found[2] is not None or word[0] == "~"):
             params[found[1]] = (found[2], excerpt(word))
         elif place not in dropped:
             words.append(word)
@@ -45,8 +45,11 @@ def read_overrides(command: Sequence[str], config: YamlFile | None = None) -> Jo
             defaults[key] = axis[0]
         else:
             axes[key] = axis
-    script = next((word for word in reversed(words) if word.endswith(".py")), "multirun")
-    return JobFile(config.path if config else script, tuple(words), axes, defaults, dialect=Dialect("hydra"))
+        listed += len(axis) if type(axis) is tuple else 0
+        if listed > MAX_TRIALS:
+            raise InputError(f"{origin}: the overrides list more than {MAX_TRIALS} values", remedy="use interval()")
+    name = next((word for word in reversed(words) if word.endswith(".py")), "multirun")
+    return JobFile(config.path if config else name, tuple(words), axes, defaults, dialect=Dialect("hydra"))
 
 
 def words(parameters: Parameters) -> list[str]:
@@ -72,10 +75,10 @@ def _from_config(file: YamlFile) -> tuple[dict[str, tuple[str | None, str]], dic
 def _axis(text: str, origin: str) -> Axis:
     items, call = _items(text, origin), re.fullmatch(r"\s*(\w+)\((.*)\)\s*", text, re.DOTALL)
     if len(items) > 1 or not call:
-        return tuple(dict.fromkeys(items)) if len(items) > 1 else (text,)
+        return _choices(items, origin) if len(items) > 1 else (text,)
     name, inner = call[1], _items(call[2], origin)
     if name == "choice":
-        return tuple(dict.fromkeys(inner))
+        return _choices(inner, origin)
     if name == "range":
         return _range(_numbers(inner, ("start", "stop", "step") if len(inner) > 1 else ("stop",), origin), origin)
     if name == "interval":
@@ -97,15 +100,26 @@ def _items(text: str, origin: str) -> list[str]:
     """Split at the commas outside of quotes and brackets."""
     items: list[list[str]] = [[]]
     depth = 0
+    unpaired = InputError(f"{origin}: a quote or bracket is not closed", remedy="close it, or put \\ before it")
     for token in TOKEN.findall(text):
         depth += (token in ("(", "[", "{")) - (token in (")", "]", "}"))
-        if depth > MAX_MERGE_DEPTH or token in ("'", '"'):
-            raise InputError(f"{origin}: a quote or bracket is not closed", remedy="close it, or put \\ before it")
+        if not 0 <= depth <= MAX_MERGE_DEPTH or token in ("'", '"'):
+            raise unpaired
         if token == "," and not depth:
             items.append([])
         else:
             items[-1].append(token)
+    if depth:
+        raise unpaired
     return ["".join(item).strip() for item in items]
+
+
+def _choices(items: Sequence[str], origin: str) -> tuple[str, ...]:
+    if not all(items):
+        raise InputError(
+            f"{origin}: a value is missing", remedy="put no space after a comma, or write '' for an empty text"
+        )
+    return tuple(dict.fromkeys(items))
 
 
 def _numbers(items: Sequence[str], names: Sequence[str], origin: str) -> dict[str, Decimal]:
@@ -119,11 +133,7 @@ def _numbers(items: Sequence[str], names: Sequence[str], origin: str) -> dict[st
 
 
 def _range(numbers: dict[str, Decimal], origin: str) -> tuple[str, ...]:
-    start, stop, step = (
-        numbers.get("start", Decimal(0)),
-        numbers.get("stop", Decimal(0)),
-        numbers.get("step", Decimal(1)),
-    )
+    start, stop, step = {"start": Decimal(0), "stop": Decimal(0), "step": Decimal(1), **numbers}.values()
     count = math.ceil((stop - start) / step) if step else 0
     if not 0 < count <= MAX_TRIALS:
         raise InputError(f"{origin}: the range must have 1 to {MAX_TRIALS} values", remedy="it leaves its stop out")

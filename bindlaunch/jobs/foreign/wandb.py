@@ -30,9 +30,11 @@ Form = Mapping[str, Node]
 def read_sweep(file: YamlFile, env: Mapping[str, str]) -> JobFile:
     top = _form(file, file.root, "the file", (*KEYS, *SERVERS_KEYS))
     method = file.scalar(top["method"], "method") if "method" in top else None
+    if not method:
+        remedy = "add one, or write `hyperparameters` if this is no file of W&B's"
+        file.fail(top["parameters"], "a W&B sweep needs a `method`: grid, random or bayes", remedy=remedy)
     if method not in ("grid", "random", "bayes"):
-        problem = f"the method {excerpt(method)} is not supported" if method else "a W&B sweep needs a `method`"
-        file.fail(top.get("method", top["parameters"]), problem, remedy="use grid, random or bayes")
+        file.fail(top["method"], f"the method {excerpt(method)} is not supported", remedy="use grid, random or bayes")
     options: dict[str, object] = {"search_type": method}
     if "run_cap" in top:
         options["trials"] = _whole(file, top, "run_cap")
@@ -49,10 +51,15 @@ def read_sweep(file: YamlFile, env: Mapping[str, str]) -> JobFile:
         options["target"] = _number(file, metric, "target") if "target" in metric else None
     if "early_terminate" in top:
         options.update(_early_stop(file, top["early_terminate"]))
-    axes, defaults, nested = {}, {}, {}
+    axes, defaults, listed = {}, {}, 0
+    nested: dict[str, tuple[str, ...]] = {}
     for path, node in _parameters(file, top["parameters"], ()):
         axis = _axis(file, name := ".".join(path), node, method == "grid")
-        nested[name] = path
+        if nested.setdefault(name, path) != path:
+            file.fail(node, f"{excerpt(name)} is both a nested and a dotted name", remedy="keep one")
+        listed += len(axis) if type(axis) is tuple else 0
+        if listed > MAX_TRIALS:
+            file.fail(node, f"the parameters list more than {MAX_TRIALS} values", remedy="use `method: random`")
         if type(axis) is tuple and len(axis) == 1:
             defaults[name] = axis[0]
         else:
@@ -108,6 +115,8 @@ def _early_stop(file: YamlFile, node: Node) -> dict[str, object]:
 
 def _parameters(file: YamlFile, node: Node, above: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Node]]:
     for name, (_, value) in file.pairs(node, "parameters").items():
+        if not isinstance(value, MappingNode):
+            file.fail(value, f"{excerpt(name)} is not in W&B's form", remedy="write {value: a} or {values: [a, b]}")
         if (inner := file.pairs(value, name).get("parameters")) and len(above) < MAX_MERGE_DEPTH:
             yield from _parameters(file, inner[1], (*above, name))
         else:
@@ -123,7 +132,8 @@ def _axis(file: YamlFile, name: str, node: Node, is_grid: bool) -> Axis:
         if "probabilities" not in form:
             return tuple(dict.fromkeys(values))
         weights = _list(file, form["probabilities"])
-        if len(weights) != len(values) or not all(isinstance(each, (int, float)) and each >= 0 for each in weights):
+        are_chances = all(isinstance(each, (int, float)) and each >= 0 for each in weights) and any(weights)
+        if len(weights) != len(values) or not are_chances:
             file.fail(form["probabilities"], f"{excerpt(name)} needs a probability for each value")
         return Linked((name,), tuple((value,) for value in values), tuple(weights))
     is_whole = all(key in form and isinstance(_plain(file, form[key]), int) for key in ("min", "max"))
@@ -149,7 +159,11 @@ def _axis(file: YamlFile, name: str, node: Node, is_grid: bool) -> Axis:
 def _curve(file: YamlFile, name: str, node: Node, form: Form, kind: str) -> Curve:
     parts = re.fullmatch(SHAPES, kind)
     if not parts or (parts[4] and not (parts[2] and parts[3] == "uniform")):
-        file.fail(node, f"{excerpt(name)}: the distribution {excerpt(kind)} is not supported", remedy="see the manual")
+        file.fail(
+            node,
+            f"{excerpt(name)}: the distribution {excerpt(kind)} is not supported",
+            remedy="use one such as uniform, log_uniform_values or normal",
+        )
     shape, power = parts[3], {None: 0, "log_": 1, "inv_log_": -1}[parts[2]]
     if shape == "uniform" and not form.keys() >= {"min", "max"}:
         file.fail(node, f"{excerpt(name)} needs a value, values, or min and max")

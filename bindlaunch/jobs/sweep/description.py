@@ -110,12 +110,10 @@ def env_option(texts: tuple[str, ...]) -> Given:
 
 def _check(options: SweepOptions, dialect: Dialect) -> None:
     grid, stopping = options.grid, options.stopping
-    is_capped_grid = grid.search_type == "grid" and dialect.origin == "wandb"
-    if (grid.search_type != "grid") != bool(grid.trials) and not is_capped_grid:
-        raise InputError(
-            "a random or bayes search needs --trials N, and a grid takes none",
-            remedy="give both --search-type and --trials",
-        )
+    if grid.search_type != "grid" and not grid.trials:
+        raise InputError(f"a {grid.search_type} search has no end of its own", remedy="add --trials N")
+    if grid.search_type == "grid" and grid.trials and dialect.origin != "wandb":  # W&B's run_cap cuts a grid short
+        raise InputError("a grid runs all its points", remedy="leave --trials out, or add --search-type random")
     if (grid.search_type == "bayes" or stopping.early_stop or stopping.target is not None) and not options.results.goal:
         raise InputError(
             "a bayes search, --early-stop and --target must know what is better",

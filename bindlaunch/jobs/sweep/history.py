@@ -29,7 +29,11 @@ def recalled(given: Given) -> Given:
     path = os.path.join(read(Running, given).dir, MEMORY_FILE)
     if not os.path.isfile(path):
         return given
-    old = among(store.restored(store.load(path, "options")["options"]), options_of(Results))
+    stored = among(store.load(path, "options")["options"], options_of(Results))
+    try:
+        read(Results, old := as_given(stored, options_of(Results)))
+    except InputError as error:
+        raise error.about(path) from None
     patterns = [f"{name}={pattern.pattern}" for each in (old, given) for name, pattern in read(Results, each).metric]
     latest = {text.partition("=")[0]: text for text in patterns}
     return {**old, **given, **as_given({"metric": list(latest.values())}, options_of(Results))}
@@ -110,8 +114,9 @@ def trials_to_show(sweep: Sweep) -> Iterable[Trial]:
     if sweep.is_bayes or any(trial.id in started for trial in trials):
         return trials
     stored = list(store.stored_trials(folder))
-    if sweep.command:
+    if sweep.command and stored:
         say(f"none of these trials has run in {folder}; `sweep {folder} --results` shows the {len(stored)} that have")
+    if sweep.command:
         return trials
     places = {frozenset(trial.parameters.items()): place for place, trial in enumerate(trials)}
     placed = ((places.get(frozenset(trial.parameters.items())), trial) for trial in stored)

@@ -56,6 +56,11 @@ def open_sweep(source: Source, given: Given, words: Sequence[str], job_name: str
 
 def _read(path: str, target: list[str], changes: Mapping[str, str]) -> tuple[JobFile, list[str]]:
     """Return the file, and what is left of the target."""
+    if path.endswith((".py", ".sh")):
+        raise InputError(
+            f"{path} is a script, and no job file",
+            remedy="put the job file first, or --multirun if the grid is in Hydra's overrides",
+        )
     document = YamlFile(read_text(path, "job file", MAX_FILE_MIB), path) if path else None
     keys = document.pairs(document.root, "the file") if document else {}
     if document and "hydra" not in keys and "parameters" not in keys:

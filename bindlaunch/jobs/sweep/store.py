@@ -21,6 +21,8 @@ MAX_DOCUMENT_MIB = 256
 PENDING, RUNNING, INTERRUPTED, FAILED, SUCCEEDED = "pending", "running", "interrupted", "failed", "succeeded"
 STOPPED = "stopped"  # early, because others did better
 Document = dict[str, Any]
+KINDS = {"state": str, "attempts": list, "parameters": dict, "options": dict, "ranks": list, "parts": list}
+ATTEMPT_KEYS = {"started", "ended", "status", "log", "interrupted"}
 
 
 def save(path: str, document: Mapping[str, Any]) -> None:
@@ -63,9 +65,16 @@ def _parsed(data: bytes, path: str, keys: Sequence[str]) -> Document:
         raise InputError(
             f"{path} has format {document['format']}, and this bindlaunch reads {NEWEST_FORMAT}", remedy="upgrade it"
         )
-    if not isinstance(document, dict) or not document.keys() >= set(keys):
-        raise InputError(f"{path} is damaged", remedy="remove it, and what it describes is done again")
+    if not isinstance(document, dict):
+        raise _damaged(path)
+    for key in keys:
+        if key not in document or not isinstance(document[key], KINDS.get(key, object)):
+            raise _damaged(path)
     return document
+
+
+def _damaged(path: str) -> InputError:
+    return InputError(f"{path} is damaged", remedy="remove it, and what it describes is done again")
 
 
 def restored(value: Any) -> Any:
@@ -83,7 +92,12 @@ class TrialFolder:
         return name if name.startswith("/") else f"{self.path}/{name}"
 
     def status(self) -> Document:
-        return load_if_there(self.file("status.json"), "state", "attempts") or {"state": PENDING, "attempts": []}
+        if not (status := load_if_there(path := self.file("status.json"), "state", "attempts")):
+            return {"state": PENDING, "attempts": []}
+        for attempt in status["attempts"] or [None]:
+            if not (isinstance(attempt, dict) and attempt.keys() >= ATTEMPT_KEYS):
+                raise _damaged(path)
+        return status
 
     def observed_status(self) -> Document:
         """As `status`, but a trial that says it is running, and whose lock nobody holds, was interrupted."""
