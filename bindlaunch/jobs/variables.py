@@ -14,7 +14,7 @@ from bindlaunch.jobs.yamlfile import BOOLEANS, MAX_NESTING, Value, YamlFile, lon
 
 # `${name}` is a shell's or Hydra's, and `{{name}}` a template's.
 PLACEHOLDER = re.compile(r"(?<![${])\{([\w.-]+)\}")
-TRIAL_PLACEHOLDERS = ("{trial_id}", "{trial_dir}")
+OWN_PLACEHOLDERS = ("{trial_id}", "{trial_dir}", *RANK_PLACEHOLDERS)
 MAX_LENGTH = 1 << 17  # what Linux allows one argument
 MAX_TOTAL_LENGTH = 1 << 24
 Names = Mapping[str, Value]
@@ -65,7 +65,7 @@ class Variables:
         for name in changes.keys() - self._entries.keys():
             raise no_such_variable(name, self._entries)
         for name, (key, _) in self._entries.items():
-            if not PLACEHOLDER.fullmatch(f"{{{name}}}") or f"{{{name}}}" in (*TRIAL_PLACEHOLDERS, *RANK_PLACEHOLDERS):
+            if not PLACEHOLDER.fullmatch(f"{{{name}}}") or f"{{{name}}}" in OWN_PLACEHOLDERS:
                 file.fail(key, f"{excerpt(name)} cannot name a variable", remedy="choose another word")
             self._resolve(name, ())
 

@@ -5,6 +5,8 @@ import shlex
 import pytest
 
 from bindlaunch.jobs.jobfile import read_job
+from bindlaunch.jobs.sweep.description import describe
+from bindlaunch.jobs.sweep.printing import command_lines
 from bindlaunch.jobs.yamlfile import YamlFile
 from tests.support.machines import Machine
 from tests.support.running import EXAMPLES, output, read, refusal, run, write
@@ -49,8 +51,27 @@ def test_set_changes_them_and_a_value_stays_one_word():
 
 def test_a_file_of_the_first_format_keeps_its_braces_and_either_has_the_same_ids():
     text = "command: p {trial_id}\nhyperparameters: {lr: [1]}\ndefault_parameters: {out: 'runs/{lr}', name: '{name}'}"
-    (new,), (old,) = printed(text), printed("format: 1\n" + text)
+    (new,), (old,) = printed("format: 2\n" + text), printed("format: 1\n" + text)
     assert new.endswith("--out runs/1 --name '{name}'") and old == new.replace("runs/1", "'runs/{lr}'")
+
+
+@pytest.mark.parametrize(
+    ("more", "out", "warns"),
+    [
+        ("", "'{epoch}-{lr}'", True),
+        ("format: 1", "'{epoch}-{lr}'", False),
+        ("variables: {A: x}", "'{epoch}-1'", False),
+        ("exclude: []", "'{epoch}-1'", False),
+        ("  a, b: [[1, 2]]", "'{epoch}-1'", False),
+        ("  a: {b: [1]}", "'{epoch}-1'", False),
+    ],
+)
+def test_a_file_that_the_first_release_could_read_keeps_its_meaning(more, out, warns):
+    text = "default_parameters: {out: '{epoch}-{lr}'}\nhyperparameters:\n  lr: [1]\n" + more
+    file = read_job(YamlFile(text, "g"), {})
+    (line,) = command_lines(describe(file, {"env": ("E={lr}",)}, ["p"]))
+    assert line.startswith("env E=1 p") and line.endswith(f"--out {out}")
+    assert ["format: 2" in warning.remedy for warning in file.warnings] == [True] * warns
 
 
 def test_a_variable_that_hides_an_axis_gets_a_warning():

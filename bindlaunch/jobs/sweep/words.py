@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from bindlaunch.environment.placeholders import RANK_PLACEHOLDERS, fill, fill_words, placeholders
+from bindlaunch.environment.placeholders import fill, fill_words, placeholders
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.jobs.foreign import hydra, wandb_agent
 from bindlaunch.jobs.grid import Parameters
@@ -13,7 +13,7 @@ from bindlaunch.jobs.sweep.arguments import arguments, device_case, expand_home
 from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.variables import (
     MAX_LENGTH,
-    TRIAL_PLACEHOLDERS,
+    OWN_PLACEHOLDERS,
     Names,
     added_length,
     fill_list,
@@ -62,7 +62,9 @@ class TrialWords:
         """Return the variables of `env` and --env."""
         if not self._program.env:
             return {}
-        _, names = self._filled(trial, self._parameters(trial, rank))
+        filled, names = self._filled(trial, self._parameters(trial, rank))
+        if self._dialect.origin == "bindlaunch":  # format 1 had no --env, so here its parameters are filled in too
+            names = {**{short: filled[name] for name, short in _short_names(filled).items()}, **names}
         values = placeholders(rank, ranks) if rank and fills_ranks else {}
         return {name: expand_home(fill(fill_text(text, names), values)) for name, text in self._program.env}
 
@@ -85,12 +87,7 @@ class TrialWords:
 
     def _filled(self, trial: Trial, parameters: Parameters) -> tuple[Parameters, Names]:
         """Return the final parameters, and all that a placeholder may name. Each may use those before it in full."""
-        usable = {
-            name: name.lstrip("-")
-            for name in parameters
-            if self._dialect.fills_parameters
-            and f"{{{name.lstrip('-')}}}" not in (*RANK_PLACEHOLDERS, *TRIAL_PLACEHOLDERS)
-        }
+        usable = _short_names(parameters) if self._dialect.fills_parameters else {}
         names = {short: parameters[name] for name, short in usable.items()}
         names.update(trial_id=trial.id, trial_dir=self.folder(trial))
         filled = {}
@@ -102,3 +99,9 @@ class TrialWords:
             if name in usable:
                 names[usable[name]] = filled[name]
         return filled, names
+
+
+def _short_names(parameters: Parameters) -> dict[str, str]:
+    """Return each parameter's name in a placeholder, unless that is one of ours."""
+    short = {name: name.lstrip("-") for name in parameters}
+    return {name: each for name, each in short.items() if f"{{{each}}}" not in OWN_PLACEHOLDERS}
