@@ -216,6 +216,11 @@ def test_what_hydras_overrides_cannot_have_is_named(override, said):
         hydra.read_overrides(["app.py", override])
 
 
+def test_a_parameter_that_a_hydra_config_leaves_empty_is_refused():
+    with pytest.raises(InputError, match="'a' has no values"):
+        hydra.read_overrides(["app.py"], YamlFile("hydra:\n sweeper:\n  params:\n   a:\n   b: 1", "c.yaml"))
+
+
 def test_ranges_are_limited_together(monkeypatch):
     for module in (hydra, wandb):
         monkeypatch.setattr(module, "MAX_TRIALS", 15)

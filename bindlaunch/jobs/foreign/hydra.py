@@ -67,7 +67,8 @@ def _from_config(file: YamlFile) -> tuple[dict[str, tuple[str | None, str]], dic
         file.warn(sweeper[name][0], f"hydra.sweeper.{name} is not supported", remedy="see `bindlaunch sweep --help`")
     params: dict[str, tuple[str | None, str]] = {}
     for key, (_, node) in file.pairs(sweeper["params"][1], "hydra.sweeper.params").items():
-        file.scalar(node, key)
+        if file.scalar(node, key) is None and not node.value:
+            file.fail(node, f"{excerpt(key)} has no values", remedy="give it some, or remove it")
         params[key] = (node.value, f"{file.path}, line {node.start_mark.line + 1}: {key} in hydra.sweeper.params")
     return params, {"hydra.mode": "RUN"} if "mode" in hydra else {}
 
