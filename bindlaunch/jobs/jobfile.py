@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 from yaml.nodes import Node, ScalarNode
@@ -21,7 +22,7 @@ from bindlaunch.jobs.axes import (
 )
 from bindlaunch.jobs.grid import Axes, Exclusion, Parameters, names_of
 from bindlaunch.jobs.variables import OWN_PLACEHOLDERS, PLACEHOLDER, Variables, as_text
-from bindlaunch.jobs.yamlfile import INVISIBLE, YamlFile
+from bindlaunch.jobs.yamlfile import INVISIBLE, Value, YamlFile
 from bindlaunch.notes import Message
 from bindlaunch.options.declaration import Given
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
@@ -102,14 +103,13 @@ def _warn_of_unfilled(file: YamlFile, job: JobFile) -> None:
     """A file that may be of format 1 keeps its meaning, in which a parameter's name in braces is text."""
     groups = (job.defaults, *job.by_device.values())
     names = {name.lstrip("-") for group in (job.axes, *groups) for name in group}
-    values = [job.command, *(value for group in groups for value in group.values())]
-    values += (value for axis in job.axes.values() if type(axis) is tuple for value in axis)
-    for value in values:
-        for found in PLACEHOLDER.finditer(as_text(value)):
-            if found[1] in names and found[0] not in OWN_PLACEHOLDERS:
-                remedy = "add the line `format: 2` to have it filled in, or `format: 1` to keep it so"
-                return file.warnings.warn(f"{file.path}: {found[0]} is passed on as text", remedy=remedy)
-    return None
+    lists = [*(axis for axis in job.axes.values() if type(axis) is tuple), *(group.values() for group in groups)]
+    text = " ".join(map(as_text, chain(job.command, *cast(list[Iterable[Value]], lists))))
+    for name in PLACEHOLDER.findall(text):
+        if name in names and f"{{{name}}}" not in OWN_PLACEHOLDERS:
+            remedy = "add the line `format: 2` to have it filled in, or `format: 1` to keep it so"
+            file.warnings.warn(f"{file.path}: {{{name}}} is passed on as text", remedy=remedy)
+            break
 
 
 def _axes(file: YamlFile, section: Node | None) -> tuple[Axes, dict[str, int]]:
