@@ -38,14 +38,16 @@ def read_text(path: str, what: str, limit_mib: int) -> str:
 
 
 def read_bytes(path: str, what: str, limit_mib: int) -> bytes:
+    limit, data = limit_mib * MIB, bytearray()
     with os_errors(f"cannot read the {what} {path}"), open(path, "rb") as file:
-        data = file.read(SMALL_FILE_BYTES)  # a read allocates all that it asks for
-        data += file.read(limit_mib * MIB) if len(data) == SMALL_FILE_BYTES else b""
-    if len(data) > limit_mib * MIB:
+        size = os.fstat(file.fileno()).st_size  # 0 for a pipe or a device, which may never end
+        while max(size, len(data)) <= limit and (chunk := file.read(SMALL_FILE_BYTES)):
+            data += chunk
+    if max(size, len(data)) > limit:
         raise InputError(
             f"{path} is larger than {limit_mib} MiB, the limit for a {what}", remedy="is it the right file?"
         )
-    return data
+    return bytes(data)
 
 
 def replace(path: str, content: str | bytes) -> None:
