@@ -231,3 +231,8 @@ def test_a_rank_that_slurms_term_reaches_first_has_not_failed():
     history = (1, Exited(A, 143, may_be_slurms_doing=True)), (1.5, Signalled(SIGTERM, ranks_have_it=True))
     job = Replay(*history, (2, Exited(B, 143), AllGone()), max_restarts=3)
     assert (job.status, [failed for _, _, failed, _ in job.of(actions.EndAttempt)]) == (143, [None])
+
+
+@pytest.mark.parametrize(("number", "hint"), [(SIGINT, "; Ctrl-C again kills them"), (SIGTERM, "")])
+def test_only_who_has_pressed_ctrl_c_is_told_to_press_it_again(number, hint):
+    assert f"waiting up to 30 s for 2 ranks to end{hint}" in Replay((1, Signalled(number))).said

@@ -4,7 +4,7 @@ Whoever carries out an action tells the state what happens meanwhile, so the sta
 """
 
 from collections.abc import Callable, Generator, Iterator
-from signal import SIGCONT, SIGKILL, SIGTERM
+from signal import SIGCONT, SIGINT, SIGKILL, SIGTERM
 from typing import NamedTuple, Optional
 
 from bindlaunch.errors import REFUSED, counted
@@ -21,6 +21,8 @@ CULPRIT_PATIENCE_S = 5.0
 SLURM_PATIENCE_S = 1.0  # for the TERM that has reached a rank to reach us
 HELPER_PATIENCE_S = 5.0
 PATIENCE_S = 2.0  # before we say what we are waiting for
+# By the signal that has stopped the job. Any other comes from a scheduler or a script, with nobody at a keyboard.
+HOW_TO_INSIST: dict[Optional[int], str] = {None: "Ctrl-C twice kills them", SIGINT: "Ctrl-C again kills them"}
 
 
 class Outcome(NamedTuple):
@@ -184,7 +186,7 @@ class Decisions:
         if grace_s > PATIENCE_S and (yield from wait(lambda: not attempt.running, PATIENCE_S)):
             cause = f"{outcome.failed} failed with status {outcome.status}; " if outcome.failed else ""
             waiting = f"{cause}waiting up to {grace_s:g} s for {counted(len(attempt.running), 'rank')} to end"
-            yield actions.Say(remark(waiting, remedy=f"Ctrl-C {'again' if state.stop_signal else 'twice'} kills them"))
+            yield actions.Say(remark(waiting, remedy=HOW_TO_INSIST.get(state.stop_signal, "")))
         if (yield from wait(lambda: attempt.all_gone, grace_s)) and grace_s:
             yield actions.NameLeftovers(f"killing what did not end within the --grace of {grace_s:g} s")
 
