@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import io
-import os
 from collections.abc import Iterator
 
 from dotenv.parser import parse_stream
 
 from bindlaunch.errors import InputError
-from bindlaunch.messages import encoded
 from bindlaunch.options.values import assignment
 from bindlaunch.userfile import read_text
 
@@ -17,8 +15,7 @@ MAX_FILE_MIB = 1
 
 
 def read_env_file(path: str) -> Iterator[tuple[str, str]]:
-    for name, value in parse_env_file(read_text(path, "file of variables", MAX_FILE_MIB), path):
-        yield os.fsdecode(encoded(name)), os.fsdecode(encoded(value))  # the locale may be unable to spell them
+    return parse_env_file(read_text(path, "file of variables", MAX_FILE_MIB), path)
 
 
 def parse_env_file(text: str, path: str) -> Iterator[tuple[str, str]]:

@@ -26,10 +26,24 @@ def test_a_file_of_variables_as_users_save_it(encoding, end):
     assert [env[name] for name in "ABCD"] == ["x y", "${HOME}/é", "1", "typed"]
 
 
-def test_a_value_that_the_locale_cannot_spell_arrives_as_utf_8():
+@pytest.mark.parametrize(
+    "line",
+    [
+        "exec --env-file job.env",
+        "run --env-file job.env --log-dir logs",
+        "run --env-file job.env --warm",
+        "run --env-file job.env --follow",
+        "sweep job.yaml",
+        "sweep job.yaml --warm",
+    ],
+)
+def test_a_value_that_the_locale_cannot_spell_arrives_as_utf_8(line):
     Path("job.env").write_bytes("A=é".encode())
+    Path("job.yaml").write_bytes("hyperparameters: {a: [é]}\nenv: {A: '{a}'}".encode())
+    Path("save.py").write_text("import os, pathlib; pathlib.Path('seen').write_bytes(os.environb[b'A'])")
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    assert output(run("exec", "--env-file", "job.env", "printenv", "A", env=ascii_only, encoding="utf-8")) == "é\n"
+    assert "cold" not in (done := run(*line.split(), "save.py", env=ascii_only, encoding="utf-8")).stderr
+    assert (done.returncode, Path("seen").read_bytes()) == (0, "é".encode())
 
 
 @pytest.mark.parametrize("line", ["s3cret", "A='s3cret", "my key=s3cret", "A=s3cret" + "x" * 100_000])

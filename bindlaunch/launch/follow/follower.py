@@ -22,6 +22,7 @@ from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.binding import bind_threads
 from bindlaunch.launch.process.worker import Worker
 from bindlaunch.launch.verdict import Ending
+from bindlaunch.messages import encoded
 from bindlaunch.notes import Message, warning
 from bindlaunch.policies.plan import Following, RankPlan
 
@@ -173,4 +174,4 @@ def _orders(place: RankPlan | None, following: Following) -> bytes:
     # With one NUMA node a policy changes nothing, and the worker is spared the import of ctypes.
     is_needed = len(following.area.nodes) > 1 and following.workers[0].memory.policy != "off"
     call = kernel.memory_policy_words(*place.memory) if is_needed and place.memory.policy != "off" else []
-    return os.fsencode("\0".join([" ".join(map(str, call)), *(f"{name}={value}" for name, value in place.env.items())]))
+    return encoded("\0".join([" ".join(map(str, call)), *(f"{name}={value}" for name, value in place.env.items())]))

@@ -78,13 +78,14 @@ class RankCommand:
             raise LaunchError(f"cannot run {self._program}: {error.strerror}{hint}", status) from error
 
     def _exec(self) -> NoReturn:
+        env = {encoded(name): encoded(value) for name, value in self.env.items()}
         try:
-            os.execve(self._path, self._argv, self.env)
+            os.execve(self._path, self._argv, env)
         except OSError as error:
             if error.errno != errno.ENOEXEC or _is_binary(self._path):
                 raise
         # As in a shell, a script without a #! line is the shell's.
-        os.execve("/bin/sh", [b"sh", encoded(self._path), *self._argv[1:]], self.env)
+        os.execve("/bin/sh", [b"sh", encoded(self._path), *self._argv[1:]], env)
 
 
 @cache
