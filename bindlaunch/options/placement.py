@@ -40,6 +40,8 @@ def _policy_or_map(policies: object) -> Callable[[str], object]:
 
 
 def _devices(text: str) -> object:
+    if text == "best":
+        raise InputError("'best' needs the number of devices", remedy="write it as best:4")
     return BEST + str(v.integer(1, MAX_ID)(text.removeprefix(BEST))) if text.startswith(BEST) else v.ordered_ids(text)
 
 

@@ -146,6 +146,7 @@ def test_files_of_the_job_do_not_shadow_our_imports():
         (("--cpu", "missing.sh", "true"), 125, "missing.sh"),
         (("--cpu-list", "0-99999999999", "true"), 125, "65535"),
         (("--cpu-list", "60000", "true"), 125, "leaves no CPU"),
+        (("--devices", "best", "true"), 125, "best:4"),
         (("--grace", "soon", "true"), 125, "5m"),
         (("--no-membind", "--mem", "node", "true"), 125, "only one"),
         (("--stdin-rank", 3, "true"), 125, "local ranks are 0"),
