@@ -86,3 +86,10 @@ def test_reading_in_blocks_finds_what_reading_line_by_line_does(monkeypatch, pie
     ]
     assert metrics.last_match(pattern, "log") == (expected[-1] if expected else None)
     assert list(metrics.Series(pattern, "log").new_numbers(is_complete=True)) == list(map(int, expected))
+
+
+def test_no_option_is_without_effect_in_silence():
+    write("g.yaml", "command: echo loss 1")
+    assert "--goal loss=min" in run("sweep", "g.yaml", "--metric", r"loss=loss (\d)", "--reduce", "best").stderr
+    for option in ("--early-stop-strict", "--early-stop-factor=4"):
+        assert "add --early-stop 2" in refusal(run("sweep", "g.yaml", option))

@@ -14,7 +14,7 @@ from bindlaunch.jobs.grid import Axes, Exclusion, Parameters, grid_points, grid_
 from bindlaunch.jobs.jobfile import NONE, Dialect, JobFile
 from bindlaunch.jobs.variables import fill_list, fill_text
 from bindlaunch.options.declaration import Given, as_given, given_by, options_of, read
-from bindlaunch.options.jobs import Grid, Running, SweepOptions
+from bindlaunch.options.jobs import Grid, Running, Stopping, SweepOptions
 from bindlaunch.options.launch import LaunchOptions, Program
 
 ID_DIGITS = 16
@@ -114,6 +114,8 @@ def _check(options: SweepOptions, dialect: Dialect) -> None:
         raise InputError(f"a {grid.search_type} search has no end of its own", remedy="add --trials N")
     if grid.search_type == "grid" and grid.trials and dialect.origin != "wandb":  # W&B's run_cap cuts a grid short
         raise InputError("a grid runs all its points", remedy="leave --trials out, or add --search-type random")
+    if not stopping.early_stop and stopping != Stopping(target=stopping.target):
+        raise InputError("--early-stop-factor and --early-stop-strict need --early-stop", remedy="add --early-stop 2")
     if (grid.search_type == "bayes" or stopping.early_stop or stopping.target is not None) and not options.results.goal:
         raise InputError(
             "a bayes search, --early-stop and --target must know what is better",

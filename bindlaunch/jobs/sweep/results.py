@@ -17,6 +17,7 @@ from bindlaunch.jobs.sweep.description import RUN_ID, Trial
 from bindlaunch.jobs.sweep.measuring import finite, measure
 from bindlaunch.jobs.sweep.store import FORMAT, SUCCEEDED, TrialFolder
 from bindlaunch.messages import say
+from bindlaunch.notes import warning
 from bindlaunch.options.jobs import Results, ResultsFormat, SweepOptions
 from bindlaunch.report.columns import printable, table
 
@@ -46,6 +47,8 @@ class Group(NamedTuple):
 class SweepResults:
     def __init__(self, trials: Iterable[Trial], options: SweepOptions) -> None:
         self._folder, self._options = options.running.dir, options.results
+        if self._options.reduce == "best" and not self._options.goal:
+            say(warning("--reduce best needs a goal, so the last values count", remedy="add one, as --goal loss=min"))
         self._found = [self._result(trial) for trial in trials]
         named = (name for pairs in (self._options.goal, self._options.metric) for name, _ in pairs)
         self._metrics = list(dict.fromkeys([*named, *(name for each in self._found for name in each["metrics"])]))
