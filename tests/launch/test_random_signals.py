@@ -115,7 +115,7 @@ class Launch:
 
 
 def seeds():
-    for seed in range(max(ROUNDS, LONG_ROUNDS)):
+    for seed in range(ROUNDS + LONG_ROUNDS):
         yield pytest.param(seed, id=f"{seed}-{kind_of(seed)}", marks=[pytest.mark.long] * (seed >= ROUNDS))
 
 
