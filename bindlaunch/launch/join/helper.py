@@ -63,7 +63,6 @@ class Helper:
         self.is_connected = False
 
     def run(self) -> None:
-        sys.modules.setdefault("numpy", None)  # type: ignore[arg-type]  # torch loads it if it can, and can do without
         from torch.distributed import TCPStore  # type: ignore[attr-defined, unused-ignore]
 
         def connect(host: str = self._endpoint[0], serves: bool = False) -> Any:
