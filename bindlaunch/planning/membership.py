@@ -76,7 +76,7 @@ def count_nodes(nodes: Nodes, task: Task | None) -> int:
     fewest, nnodes = nodes.nnodes
     if fewest != nnodes:
         raise InputError(
-            f"--nnodes {fewest}:{nnodes} needs joined nodes, with one launcher on each",
+            f"--nnodes {fewest}:{nnodes} needs joined nodes, which exec, --follow, --join off and the API rule out",
             remedy=f"give one number, or wrap torchrun's ranks: {AROUND_EXEC}",
         )
     if task and nnodes > 1 and task.size not in (nnodes, 1, None) and nodes.node_rank is None:
