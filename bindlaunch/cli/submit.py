@@ -63,8 +63,11 @@ def submit(given: Given, words: Sequence[str]) -> int:
     if words[0].endswith((".yaml", ".yml")):
         later, target = split(submit_command, words[1:], "submit")
         return _submit_sweep(site, layered(given, later), [words[0], *target])
-    mode, slurm, notes = read(Mode, given), with_warning(read(Slurm, layered(site, given))), Notes()
-    _refuse_others(given, {**options_of(LaunchOptions, Place), **JOB_OPTIONS}, "a single launch")
+    mode, notes = read(Mode, given), Notes()
+    slurm = with_warning(read(Slurm, layered(site, given)), notes)
+    _refuse_others(given, {**options_of(LaunchOptions, Place), **SLURM_OPTIONS}, "a single launch")
+    for name in among(given, options_of(Array)):
+        notes.warn(f"{flag_of(name)} has no effect on a single launch", remedy="leave it out")
     launch = among(given, options_of(LaunchOptions))
     return _hand_over(launch_batch(slurm, launch, words, read(Place, given).dir, mode.list_nodes, notes), mode, notes)
 
@@ -75,7 +78,7 @@ def _submit_sweep(site: Given, given: Given, words: Sequence[str]) -> int:
     _refuse_others(given, {**own, **SLURM_OPTIONS, **options_of(Source)}, "a sweep")
     job_name = read(Slurm, given).job_name if source.param_file else None
     file, sweep, _ = open_sweep(source, among(given, own), words, job_name)
-    slurm = with_warning(read(Slurm, layered(site, file.slurm, given)))
+    slurm = with_warning(read(Slurm, layered(site, file.slurm, given)), notes)
     if not is_array(slurm, sweep):
         return _hand_over(single_batch(slurm, sweep, mode.list_nodes, notes), mode, notes)
     status = 0

@@ -102,10 +102,8 @@ def test_the_request_follows_from_the_launch(options, expected):
         (("--master-addr", "h"), "Slurm decides"),
         (("--continue", 2), "add --time"),
         (("--continue", 2, "--time", "1m", "--signal", "USR1@2m"), "raise --time"),
-        (("--time", "1m", "--signal", "TERM@5m"), "300 s before the end of 0:01:00"),
         (("--requeue", "--sbatch=--no-requeue"), "either it or --requeue"),
         (("--launcher", " "), "--launcher: the value is empty"),
-        (("--max-running", 2), "single launch"),
         (("--retries", 1), "single launch"),
         (("--account", "mine", "--sbatch=--account=other"), "use --account"),
         (("--partition", "gpu", "--sbatch=--part=debug"), "use --partition"),
@@ -224,6 +222,15 @@ def test_a_term_before_the_time_limit_leaves_that_long_to_save():
     assert " run --grace=300 -- " in script("--signal", "TERM@5m", "train.py")
     done = run("submit", "--print", "--nodes", 2, "--signal", "TERM@5m", "--grace", "1m", "train.py")
     assert " run --grace=1m -- " in output(done) and "KillWait" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [(("--time", "1m", "--signal", "USR1@5m"), "300 s before the end of 0:01:00"), (("--max-running", 2), "no effect")],
+)
+def test_what_the_first_release_took_is_still_taken_with_a_warning(options, said):
+    done = run("submit", "--print", *options, "train.py")
+    assert "#SBATCH" in output(done) and said in done.stderr
 
 
 def test_a_trials_folder_is_made_where_only_a_variable_names_it():
