@@ -138,3 +138,9 @@ def test_joined_nodes_restart_warm_and_their_helpers_come_from_the_parents_and_o
     assert (importer, other) == (pid, importers[1])
     os.kill(pid, signal.SIGKILL)
     assert shell.wait(60) == 0 and read("status.0") == read("status.1") == "137\n"
+
+
+def test_a_rank_that_is_interrupted_before_its_script_begins_shows_no_traceback():
+    install("library", "import signal; os.register_at_fork(after_in_child=lambda: signal.raise_signal(signal.SIGINT))")
+    done = run("--warm", script("import library"))
+    assert (done.returncode, done.stdout) == (130, "") and "Traceback" not in done.stderr

@@ -16,6 +16,8 @@ def _become_the_parent() -> None:
     package.__path__ = [folder]
     try:
         __import__("_bindlaunch_warm.startup").startup.main(early)
+    except KeyboardInterrupt:  # it has waited for a new rank to unblock its signals
+        os._exit(130)
     except BaseException:
         sys.excepthook(*sys.exc_info())
         os._exit(1)  # `site` would go on, and run the script
