@@ -6,12 +6,17 @@ import json
 import os
 import statistics
 import subprocess
+import sys
 import time
 from pathlib import Path
 
-from benchmarks.measuring import BINDLAUNCH, medians, show, start
+from benchmarks.measuring import BINDLAUNCH, medians, show
 
 SEEDS = range(5)
+# A child's peak size starts at its parent's, and this process may have loaded PyTorch.
+PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=subprocess.DEVNULL, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
 def _trials(*options: object) -> list[dict]:
@@ -31,13 +36,8 @@ def results() -> None:
             (folder / name).write_bytes(data)
     command = [*BINDLAUNCH, "sweep", "many.sweep", "--results", "--goal", "loss=min"]
     times = medians({"table": command, "JSON": [*command, "--format", "json"]}, 3)
-    with start(command) as process:
-        usage = os.wait4(process.pid, 0)[2]
-    show(
-        "results of 10,000 trials",
-        times,
-        f"{usage.ru_maxrss / 1e3:.0f} MB, {usage.ru_utime + usage.ru_stime:.1f} s CPU",
-    )
+    peak_kib = int(subprocess.run([sys.executable, "-c", PEAK, *command], capture_output=True, check=True).stdout)
+    show("results of 10,000 trials", times, f"{peak_kib * 1024 / 1e6:.0f} MB")
 
     with open(model / "attempt-1.log", "wb") as log:
         log.write(b"speed 5\n")
