@@ -29,6 +29,7 @@ from bindlaunch.options.declaration import (
 from bindlaunch.options.jobs import Method
 from bindlaunch.options.launch import LaunchOptions
 from bindlaunch.options.placement import Placement
+from bindlaunch.options.supervision import Supervision
 from bindlaunch.planning.host import this_host
 from bindlaunch.planning.launch import Launch
 from bindlaunch.planning.observe import observe
@@ -111,10 +112,13 @@ class Tuner:
 
     def _run(self, name: str, launcher: Launcher, progress: Progress) -> float:
         launch = self._prepared(self._settings[name])
+        supervision = launch.observed.options.supervision
+        if self._method.metric:
+            supervision = _with_whole_lines(supervision, len(launch.plan.ranks))
         with tempfile.NamedTemporaryFile("ab+", buffering=0, prefix="bindlaunch-tune-") as log:
-            launcher.warm_up(launch.plan, launch.observed.options.supervision)
+            launcher.warm_up(launch.plan, supervision)
             began = time.perf_counter()
-            pid = launcher.start(launch.plan, launch.observed.options.supervision, output=log.fileno())
+            pid = launcher.start(launch.plan, supervision, output=log.fileno())
             while pid not in (ended := launcher.wait(progress.refresh_s)):
                 progress.refresh()
             seconds, pattern = time.perf_counter() - began, self._method.metric
@@ -130,6 +134,13 @@ class Tuner:
         raise InputError(
             f"--metric {found}", remedy=f"put the number's part of the pattern, and no more, in ( ){ending}"
         )
+
+
+def _with_whole_lines(supervision: Supervision, rank_count: int) -> Supervision:
+    """Unless it is relayed, one rank's output can land in the middle of another's number."""
+    if supervision.relays:
+        return supervision
+    return supervision._replace(output=supervision.output._replace(local_ranks_filter=frozenset(range(rank_count))))
 
 
 def _name(setting: Given) -> str:

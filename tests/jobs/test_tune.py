@@ -94,3 +94,11 @@ def test_a_failing_command_or_a_missing_number_ends_it_with_the_output():
         and "| broken" in failed.stderr
         and "| quiet" in silent.stderr
     )
+
+
+def test_another_ranks_output_does_not_spoil_the_metric():
+    first = "printf 'score 1'; : > half; until [ -e other ]; do sleep 0.01; done; echo; rm half other"
+    second = "until [ -e half ]; do sleep 0.01; done; echo 000; : > other"
+    job = ("--nproc-per-node", 2, "sh", "-c", f"if [ $RANK = 0 ]; then {first}; else {second}; fi")
+    printed = output(run("tune", *METRIC, "--try=--threads 3", "--repeat", 1, "--format", "json", *job))
+    assert [setting["samples"] for setting in json.loads(printed)["settings"]] == [[1], [1]]
