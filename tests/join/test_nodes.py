@@ -11,7 +11,7 @@ import pytest
 from tests.support import needs
 from tests.support.machines import four_gpus
 from tests.support.nodes import C10D, FIRST, STATIC, statuses
-from tests.support.running import PATIENCE_S, ROOT, call, output, read, refusal, run, wait_for_files, write
+from tests.support.running import PATIENCE_S, ROOT, call, output, read, refusal, run, wait_for, wait_for_files, write
 from tests.support.tables import saved, table
 
 pytestmark = [needs.namespaces, needs.programs("ip", "nsenter"), needs.module("torch")]
@@ -54,6 +54,18 @@ def test_c10d_lines_on_loopback_are_numbered_as_they_come(nodes, left_over):
     assert attempt(0, 2) == ["n0", "n0"]
     write("done", "")
     assert (statuses(launchers), [each.said for each in launchers]) == ([0, 0], ["", ""])
+
+
+def test_the_master_keeps_its_name_when_another_launcher_on_its_host_serves_the_store(nodes):
+    words = ("--nnodes", 2, "--master-addr", "localhost", "--master-port", 0x7000, "--join", "on", *RANK)
+    second = nodes.start(0, "--node-rank", 1, *words)
+    wait_for(
+        lambda: ":7000 " in read(f"/proc/{second.process.pid}/net/tcp") + read(f"/proc/{second.process.pid}/net/tcp6")
+    )
+    first = nodes.start(0, "--node-rank", 0, *words)
+    assert attempt(0, 2) == ["n0", "n0"] and read("up.0.1").split()[2] == "localhost"
+    write("done", "")
+    assert statuses([first, second]) == [0, 0]
 
 
 def test_restarts_have_one_count_and_new_ports_and_all_end_with_one_cause_which_why_repeats(nodes):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import os
 import time
 from collections import deque
@@ -74,7 +75,9 @@ class JoinedSupervisor(Supervisor):
     def _on_letter(self, sender: str, letter: Letter) -> None:
         meeting = self._meeting
         if isinstance(letter, letters.Connected):
-            self._address = self._address or (meeting.address if letter.hosts_the_store else letter.address)
+            # Of several launchers on one host, any may serve the store. The others reach it over loopback.
+            is_on_its_host = letter.hosts_the_store or ipaddress.ip_address(letter.address).is_loopback
+            self._address = self._address or (meeting.address if is_on_its_host else letter.address)
             if letter.hosts_the_store:
                 terms, on_failure = meeting.offer.terms, self._supervision.on_failure
                 self._coordinator = Coordinator(
