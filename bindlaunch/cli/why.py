@@ -17,7 +17,7 @@ from bindlaunch.inspect.why.nodes import read_job, slurm_jobs
 from bindlaunch.inspect.why.rendering import as_json, as_text
 from bindlaunch.inspect.why.slurm import JOB_ID, find_job, has_slurm
 from bindlaunch.inspect.why.stored import newest_record
-from bindlaunch.launch.stacks.model import SPAN_S
+from bindlaunch.job.stacks import SPAN_S
 from bindlaunch.messages import encoded, say
 from bindlaunch.options import values
 from bindlaunch.options.declaration import FORMAT, Given, Option, TableOrJson, options_of, read

@@ -8,13 +8,13 @@ from bindlaunch.context.model import Job
 from bindlaunch.environment.providers import OF_A_WORKER, variables
 from bindlaunch.environment.subject import Subject
 from bindlaunch.errors import InputError
-from bindlaunch.launch.python_line import python_line
 from bindlaunch.notes import Notes
 from bindlaunch.options.declaration import with_defaults
 from bindlaunch.options.launch import LaunchOptions, Nodes, Program
 from bindlaunch.options.placement import Placement
 from bindlaunch.planning.host import Role
 from bindlaunch.policies.plan import Following, Memory, Plan, RankPlan
+from bindlaunch.python_line import python_line
 from bindlaunch.topology.model import Topology
 
 LAUNCHERS = ("torchrun", "deepspeed", "ds", "accelerate-launch")

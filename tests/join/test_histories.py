@@ -2,6 +2,7 @@
 
 import pytest
 
+from bindlaunch.job.cause import Ending
 from bindlaunch.launch.join.coordinator import Coordinator
 from bindlaunch.launch.join.letters import (
     Beat,
@@ -22,7 +23,6 @@ from bindlaunch.launch.join.letters import (
     sealed,
 )
 from bindlaunch.launch.join.meeting import Patience
-from bindlaunch.launch.verdict import Ending
 
 TERM = Trouble("signal", 143, "was stopped by SIGTERM")
 VICTIM = "Connection closed by peer"

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bindlaunch.errors import InputError
+from bindlaunch.job.stacks import ProcessView, RankView
 from bindlaunch.launch.join import letters
 from bindlaunch.launch.join.letters import Note, Quiet, Stacks, Start, Verdict, opened, sealed
-from bindlaunch.launch.stacks.model import ProcessView, RankView
 from bindlaunch.options.launch import Nodes
 from bindlaunch.planning.joining import _patience
 from tests.join.test_histories import Job

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from bindlaunch.launch.stacks.folding import fold, folded_report
-from bindlaunch.launch.stacks.model import ProcessView, RankView, from_json, to_json
-from bindlaunch.launch.stacks.suspect import suspect
+from bindlaunch.control.folding import fold, folded_report
+from bindlaunch.control.suspect import suspect
+from bindlaunch.job.stacks import ProcessView, RankView, from_json, to_json
 
 C10D = "torch/distributed/distributed_c10d.py"
 PLACES = {

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from bindlaunch.control.verdict import judge, lacks_culprit
+from bindlaunch.job.cause import Ending
 from bindlaunch.launch.output.text import last_lines
-from bindlaunch.launch.verdict import Ending, judge, lacks_culprit
 from tests.support.running import run, write
 
 GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4242"

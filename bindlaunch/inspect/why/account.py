@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Optional
 
+from bindlaunch.control.suspect import suspect
+from bindlaunch.control.verdict import judge
 from bindlaunch.errors import abridged
-from bindlaunch.launch.stacks.model import RankView
-from bindlaunch.launch.stacks.suspect import suspect
-from bindlaunch.launch.verdict import Cause, Ending, judge
+from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.stacks import RankView
 
 INCONCLUSIVE = {"unresponsive": 1, "victim": 2}
 GRAVITY = {"stopped": 1, "running": 2, "hung": 3, "failed": 4}

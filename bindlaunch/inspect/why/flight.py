@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from bindlaunch import userfile
 from bindlaunch.errors import InputError, counted
+from bindlaunch.job.cause import Cause, Ending
 from bindlaunch.launch.output.record import DUMP_VARIABLES
-from bindlaunch.launch.verdict import Cause, Ending
 
 LIMIT_MIB = 64
 CLOCK_SLACK_S = 1.0

@@ -17,9 +17,9 @@ from bindlaunch import processes
 from bindlaunch.errors import InputError
 from bindlaunch.inspect.why.account import Account, Attempt, weigh
 from bindlaunch.inspect.why.flight import dumps_between, recorded_cause
-from bindlaunch.launch.stacks.model import ANSWER_S, FORMAT, RankView, from_json
+from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.stacks import ANSWER_S, FORMAT, RankView, from_json
 from bindlaunch.launch.supervise.lookout import address
-from bindlaunch.launch.verdict import Cause, Ending
 
 UNRELAYED = "with --label or --log-dir the ranks' last lines, and the time since then, would be known"
 UNSUPERVISED = "no supervisor of bindlaunch answers for these ranks, so their output and earlier attempts are unknown"

@@ -6,10 +6,10 @@ import json
 import shlex
 from collections.abc import Sequence
 
+from bindlaunch.control.folding import cause_line, fold, group_lines
 from bindlaunch.inspect.why.account import Account
-from bindlaunch.launch.stacks.folding import cause_line, fold, group_lines
-from bindlaunch.launch.stacks.model import RankView, to_json
-from bindlaunch.launch.verdict import Cause, Ending
+from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.stacks import RankView, to_json
 from bindlaunch.report.columns import printable, table
 
 FORMAT = 1

@@ -15,8 +15,8 @@ from typing import NamedTuple
 from bindlaunch import processes
 from bindlaunch.inspect.why.account import MALFORMED, Account, merged
 from bindlaunch.inspect.why.live import NoSuchJob, all_jobs
+from bindlaunch.job.stacks import ANSWER_S
 from bindlaunch.launch.join.letters import checked
-from bindlaunch.launch.stacks.model import ANSWER_S
 
 JOB_ID = r"[0-9]{1,10}(_[0-9]{1,10})?"  # with the index of an array's element
 LISTED = r"([0-9]{1,10})\|([A-Z_]+)[^|]*\|([0-9]{1,9})[^|]*\|([^\0]*)"  # sacct says CANCELLED by 1000

@@ -15,12 +15,12 @@ from bindlaunch.errors import InputError
 from bindlaunch.inspect.why import live
 from bindlaunch.inspect.why.account import MALFORMED, Account, Attempt, weigh
 from bindlaunch.inspect.why.flight import dumps_between, recorded_cause
+from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.stacks import from_json
 from bindlaunch.launch.join.letters import checked
 from bindlaunch.launch.output.record import FORMAT
 from bindlaunch.launch.output.text import TAIL_BYTES, last_lines
-from bindlaunch.launch.stacks.model import from_json
 from bindlaunch.launch.supervise.error_files import recorded_exception
-from bindlaunch.launch.verdict import Cause, Ending
 from bindlaunch.options.supervision import TIMED_OUT
 
 RECORD, LIMIT_MIB = "run.json", 256

@@ -5,8 +5,8 @@ from __future__ import annotations
 import glob
 import os
 
+from bindlaunch.control.verdict import judge
 from bindlaunch.inspect.why.stored import RECORD, read_run
-from bindlaunch.launch.verdict import judge
 
 
 def blamed_node(log_dir: str, since: float) -> str | None:

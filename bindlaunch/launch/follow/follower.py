@@ -13,6 +13,7 @@ from typing import NamedTuple
 from bindlaunch import processes
 from bindlaunch.errors import BindlaunchError
 from bindlaunch.idlist import whole_number
+from bindlaunch.job.cause import Ending
 from bindlaunch.launch.follow.driver import Driver
 from bindlaunch.launch.follow.hook import sitecustomize as hook
 from bindlaunch.launch.follow.places import Places, Signs
@@ -21,7 +22,6 @@ from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.binding import bind_threads
 from bindlaunch.launch.process.worker import Worker
-from bindlaunch.launch.verdict import Ending
 from bindlaunch.messages import encoded
 from bindlaunch.notes import Message, warning
 from bindlaunch.policies.plan import Following, RankPlan

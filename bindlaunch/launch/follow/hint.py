@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 
-from bindlaunch.launch.verdict import Ending
+from bindlaunch.job.cause import Ending
 from bindlaunch.policies.plan import RankPlan
 
 LIGHTNINGS_WORDS = "does not match the world size (1)"

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bindlaunch.control.folding import cause_line
+from bindlaunch.control.suspect import suspect
+from bindlaunch.control.verdict import judge
+from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.stacks import RankView
 from bindlaunch.launch.join.letters import Stop, Trouble, Verdict
 from bindlaunch.launch.join.roster import REPEATEDLY, Node
-from bindlaunch.launch.stacks.folding import cause_line
-from bindlaunch.launch.stacks.model import RankView
-from bindlaunch.launch.stacks.suspect import suspect
-from bindlaunch.launch.verdict import Cause, Ending, judge
 
 DEPARTURES = ("signal", "slurm", "lost")
 STATES = {"failure": "failed", "refusal": "failed", "lost": "failed", "hang": "hung"}

@@ -8,14 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from bindlaunch.control.folding import folded_report
+from bindlaunch.control.suspect import suspect
 from bindlaunch.errors import REFUSED, abridged
 from bindlaunch.launch.join import letters, roster
 from bindlaunch.launch.join.attempt import DEPARTURES, FINAL, JobAttempt
 from bindlaunch.launch.join.letters import Letter, Note, Ready, Terms, Trouble, Verdict
 from bindlaunch.launch.join.meeting import JoinWait, Patience
 from bindlaunch.launch.join.roster import Node
-from bindlaunch.launch.stacks.folding import folded_report
-from bindlaunch.launch.stacks.suspect import suspect
 from bindlaunch.options.supervision import TIMED_OUT
 
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple, Optional, Union, get_args, get_origin, get_type_hints
 
-from bindlaunch.launch.stacks.model import RankView
-from bindlaunch.launch.verdict import Cause, Ending
+from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.stacks import RankView
 
 MAX_NUMBER = 1 << 40
 ADDRESS = re.compile(r"[\w:][\w.:%-]{0,254}")

@@ -9,7 +9,9 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from bindlaunch.control.verdict import gist
 from bindlaunch.errors import BindlaunchError
+from bindlaunch.job.stacks import RankView
 from bindlaunch.launch.join import letters
 from bindlaunch.launch.join.coordinator import Coordinator
 from bindlaunch.launch.join.helper import COORDINATOR, MAX_LETTER_BYTES
@@ -17,12 +19,10 @@ from bindlaunch.launch.join.letters import Letter
 from bindlaunch.launch.join.link import HELPER, Link, start_helper
 from bindlaunch.launch.join.meeting import Meeting
 from bindlaunch.launch.join.member import MemberDecisions, MemberState
-from bindlaunch.launch.output.masking import without_secrets
 from bindlaunch.launch.output.rankdir import prepare_folders
-from bindlaunch.launch.stacks.model import RankView
 from bindlaunch.launch.supervise import actions, events
 from bindlaunch.launch.supervise.supervisor import Supervisor
-from bindlaunch.launch.verdict import gist
+from bindlaunch.masking import without_secrets
 from bindlaunch.notes import warning
 
 LINGER_S = 3.0  # for the others to fetch the verdict from our store

@@ -10,8 +10,8 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.errors import InputError, LaunchError, abridged
-from bindlaunch.launch.output.masking import masked
 from bindlaunch.launch.output.routes import RANK_LOG
+from bindlaunch.masking import masked
 from bindlaunch.messages import say
 from bindlaunch.userfile import draft_of, new_folder, os_errors
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from bindlaunch import processes, userfile
 from bindlaunch.errors import InputError
+from bindlaunch.job.cause import Ending
 from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process.status import signal_name
 from bindlaunch.launch.process.worker import Worker
-from bindlaunch.launch.verdict import Ending
 from bindlaunch.notes import Message
 from bindlaunch.policies.document import plan_document
 from bindlaunch.policies.plan import Plan, RankPlan
@@ -30,7 +30,7 @@ def dump_prefixes(ranks: Iterable[RankPlan]) -> list[str]:
 
 def _masked_document(plan: Plan) -> dict[str, Any]:
     """--env and --env-file put the user's own variables in the plan."""
-    from bindlaunch.launch.output.masking import masked  # its patterns take a while to compile
+    from bindlaunch.masking import masked  # its patterns take a while to compile
 
     def shown(rank: RankPlan) -> RankPlan:
         return rank._replace(env={name: masked(name, value) for name, value in rank.env.items()})

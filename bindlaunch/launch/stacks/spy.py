@@ -12,9 +12,9 @@ import sysconfig
 import time
 
 from bindlaunch.errors import InputError
+from bindlaunch.job.stacks import Stack
 from bindlaunch.launch.process.programs import find_program
 from bindlaunch.launch.stacks import proxy
-from bindlaunch.launch.stacks.model import Stack
 
 LIMIT_S = 12.0  # it reads all of libpython, which may lie on a slow file system
 FORK_FRAME = "_bootstrap (multiprocessing/process.py:"  # what lies beyond it is the parent's past

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from bindlaunch import processes
 from bindlaunch.errors import InputError
-from bindlaunch.launch.stacks.model import STATES, ProcessView, RankView
+from bindlaunch.job.stacks import STATES, ProcessView, RankView
 from bindlaunch.launch.stacks.spy import find_spy, read_threads
 from bindlaunch.processes import Process
 

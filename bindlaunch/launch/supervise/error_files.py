@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import os
 
+from bindlaunch.control.verdict import MESSAGE_LINES
 from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.output.text import LINE_WIDTH
-from bindlaunch.launch.verdict import MESSAGE_LINES
 from bindlaunch.policies.plan import RankPlan
 
 MAX_BYTES = 1 << 20

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 
+from bindlaunch.control.verdict import is_victim, judge
 from bindlaunch.errors import counted
+from bindlaunch.job.cause import Ending
 from bindlaunch.launch.follow.hint import follow_hint
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process.status import signal_name
 from bindlaunch.launch.process.worker import Worker
 from bindlaunch.launch.supervise.error_files import recorded_exception
-from bindlaunch.launch.verdict import Ending, is_victim, judge
 from bindlaunch.notes import Message, warning
 
 SHOWN_LINES = 5

@@ -11,16 +11,16 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 
 from bindlaunch import processes
+from bindlaunch.control.folding import folded_report
+from bindlaunch.control.suspect import suspect
+from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.stacks import ANSWER_S, FORMAT, SPAN_S, RankView, from_json, to_json
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.record import dump_prefixes
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process.signalling import signal_each
 from bindlaunch.launch.process.worker import Worker
-from bindlaunch.launch.stacks.folding import folded_report
-from bindlaunch.launch.stacks.model import ANSWER_S, FORMAT, SPAN_S, RankView, from_json, to_json
-from bindlaunch.launch.stacks.suspect import suspect
 from bindlaunch.launch.stacks.taking import take
-from bindlaunch.launch.verdict import Cause, Ending
 
 ABORT_WAIT_S = 3.0
 Fork = Callable[[Callable[[dict[int, int]], None]], None]

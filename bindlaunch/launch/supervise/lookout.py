@@ -15,16 +15,17 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from bindlaunch import processes
+from bindlaunch.control.verdict import judge
+from bindlaunch.job.cause import Cause, Ending
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.signalling import signal_groups
 from bindlaunch.launch.process.worker import Worker
-from bindlaunch.launch.verdict import Cause, Ending, judge
 from bindlaunch.options.supervision import TIMED_OUT
 
 if TYPE_CHECKING:
-    from bindlaunch.launch.stacks.model import RankView
+    from bindlaunch.job.stacks import RankView
 
 AF_UNIX, SOCK_STREAM, SOL_SOCKET, BACKLOG = 1, 1, 1, 16
 SO_PEERCRED = 21 if os.uname().machine.startswith("ppc") else 17

@@ -12,8 +12,10 @@ import time
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
+from bindlaunch.control.verdict import lacks_culprit
 from bindlaunch.environment.supervision import RESTART_COUNT, attempt_variables
 from bindlaunch.errors import LaunchError, abridged
+from bindlaunch.job.cause import Ending
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.obstacles import system_limits
 from bindlaunch.launch.output.debugger import with_debugger
@@ -32,7 +34,6 @@ from bindlaunch.launch.supervise.lookout import Lookout
 from bindlaunch.launch.supervise.oom import OomWatch
 from bindlaunch.launch.supervise.signals import Listener, heeded
 from bindlaunch.launch.supervise.state import RELAYED, STOPPING, JobState
-from bindlaunch.launch.verdict import Ending, lacks_culprit
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
 

@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from bindlaunch.launch.python_line import python_line
 from bindlaunch.launch.warm.parent.protocol import READ_AT_LOAD
 from bindlaunch.policies.plan import RankPlan
+from bindlaunch.python_line import python_line
 
 PINNING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 

@@ -13,9 +13,9 @@ from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.command import RankCommand
 from bindlaunch.launch.process.fork import Forker
-from bindlaunch.launch.python_line import python_line
 from bindlaunch.launch.warm.parent.protocol import Document, send
 from bindlaunch.launch.warm.parents import FORK_PATIENCE_S, GONE, Parent, Parents, as_latin1
+from bindlaunch.python_line import python_line
 
 
 class WarmForker(Forker):

@@ -10,10 +10,10 @@ from unittest import mock
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bindlaunch.launch.python_line import python_line
 from bindlaunch.launch.warm.parent.cache import Cache, Learned
 from bindlaunch.launch.warm.parent.origins import Origins
 from bindlaunch.launch.warm.parent.script import Script
+from bindlaunch.python_line import python_line
 
 STATEMENTS = st.sampled_from(
     [

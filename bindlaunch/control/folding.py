@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from bindlaunch.errors import abridged
 from bindlaunch.idlist import format_ids
-from bindlaunch.launch.stacks.model import RankView, Stack
-from bindlaunch.launch.verdict import Cause
+from bindlaunch.job.cause import Cause
+from bindlaunch.job.stacks import RankView, Stack
 
 
 class Group(NamedTuple):

@@ -5,8 +5,10 @@ When a rank of a collective job dies, its peers fail too, and often exit before 
 
 # No `from __future__ import annotations`: NamedTuple would compile each one at every launch.
 import re
-from collections.abc import Collection, Iterable, Sequence
-from typing import NamedTuple, Optional, Union
+from collections.abc import Collection, Iterable
+from typing import Optional
+
+from bindlaunch.job.cause import Cause, Ending
 
 MESSAGE_LINES = 8  # of an exception; HCCL gives its code some lines down
 VICTIMS_WORDS = (
@@ -23,28 +25,6 @@ VICTIMS_WORDS = (
 OUR_DOING = r"KeyboardInterrupt|SystemExit|SIGTERM|SignalException|killed by signal: Terminated"
 CHAIN_LINKS = ("During handling of the above exception", "The above exception was the direct cause")
 CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
-
-
-class Ending(NamedTuple):
-    """What is known of one rank in one attempt. `_asdict()` is JSON, under the names of the run record."""
-
-    rank: Union[int, str]  # or the name of a helper
-    host: str
-    status: Optional[int] = None  # None while it runs
-    signal: Optional[str] = None
-    ended: Optional[float] = None  # seconds since 1970
-    stopped: bool = False  # it was still running when bindlaunch began to stop the job
-    exception: Optional[str] = None  # as torch's @record saved it
-    last_lines: Optional[Sequence[str]] = None  # of standard error; None if nobody saw it
-    oom: bool = False  # the kernel killed a process of its cgroup for lack of memory
-
-
-class Cause(NamedTuple):
-    rank: Union[int, str]
-    host: str
-    kind: str  # exception, oom, signal, exit, early-exit, unresponsive, or victim if the culprit is not among the ranks
-    text: str  # goes on from the rank's name: "raised ValueError: bad batch"
-    certain: bool
 
 
 def judge(endings: Iterable[Ending]) -> Optional[Cause]:

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from bindlaunch.errors import counted
-from bindlaunch.launch.stacks.model import RankView, Stack
-from bindlaunch.launch.verdict import Cause
+from bindlaunch.job.cause import Cause
+from bindlaunch.job.stacks import RankView, Stack
 
 # A device runs its collectives later than Python asks for them, so a rank also waits in backward and in synchronize.
 WAITING = re.compile(

@@ -1,0 +1,1 @@
+"""The records that the other packages share, their codec, and the journal."""
