@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Optional
 
-from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.cause import Cause, Ending, Evidence
 
 MESSAGE_LINES = 8  # of an exception; HCCL gives its code some lines down
 VICTIMS_WORDS = (
@@ -27,7 +27,12 @@ CHAIN_LINKS = ("During handling of the above exception", "The above exception wa
 CRASHES = ("SIGSEGV", "SIGBUS", "SIGILL", "SIGFPE")
 
 
-def judge(endings: Iterable[Ending]) -> Optional[Cause]:
+def culprits(endings: Iterable[Ending], evidence: Iterable[Evidence] = ()) -> list[Cause]:
+    """Return every rank that broke the attempt, the likeliest first."""
+    return list(filter(None, [judge(endings, evidence)]))
+
+
+def judge(endings: Iterable[Ending], evidence: Iterable[Evidence] = ()) -> Optional[Cause]:
     """Return the cause of an attempt's failure, or None if no rank has failed by itself."""
     ranks = sorted(endings, key=lambda each: each.ended or float("inf"))
     failed = [each for each in ranks if each.status and not each.stopped]

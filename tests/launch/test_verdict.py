@@ -55,7 +55,7 @@ def verdict(*ranks):
     ],
 )
 def test_a_victim_that_exits_first_is_not_the_cause(victim):
-    assert judge(endings(victim, raised(BAD))) == (1, "n1", "exception", f"raised {BAD}", True)
+    assert judge(endings(victim, raised(BAD)))[:5] == (1, "n1", "exception", f"raised {BAD}", True)
 
 
 @pytest.mark.parametrize(
