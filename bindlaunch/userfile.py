@@ -1,4 +1,9 @@
-"""Read files as editors save them, and write files so that nobody sees half of one."""
+"""Read files as editors save them, and write files so that nobody sees half of one, or another's secret.
+
+The rule for secrets: a file that holds a user's variables or arguments is either written with `private=True`, or has
+them masked (`masking`). A value from --env, --env-file or a job file's `env` goes only into a private file, whatever
+its name. All other files and folders follow the umask, so that a team can share logs and results.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +19,7 @@ from bindlaunch.notes import warning
 
 MIB = 1 << 20
 SMALL_FILE_BYTES = 1 << 14
+PRIVATE, SHARED = 0o600, 0o666
 # Of several readings, the lowest wins. The library's own favourite for UTF-8 with an emoji can be Windows-1252.
 ENCODINGS = {"utf_16": 0, "utf_8": 1, "cp1252": 2, "utf_16_le": 3, "utf_16_be": 3}
 MOST_CHAOS = 1.5  # above any text, however odd, and below UTF-16 that is read byte by byte
@@ -50,18 +56,30 @@ def read_bytes(path: str, what: str, limit_mib: int) -> bytes:
     return bytes(data)
 
 
-def replace(path: str, content: str | bytes) -> None:
-    """Give `path` this content in one step, keeping links to it, its mode and its owner. A stream is written to."""
+def create(path: str, flags: int = os.O_WRONLY | os.O_EXCL, *, private: bool = False) -> int:
+    """Open `path`, creating it if need be, and return the descriptor. A private file is never readable by others."""
+    descriptor = os.open(path, flags | os.O_CREAT, PRIVATE if private else SHARED)
+    if private and not flags & os.O_EXCL:  # it may have been there, with another mode
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            os.fchmod(descriptor, PRIVATE)
+    return descriptor
+
+
+def replace(path: str, content: str | bytes, *, private: bool = False) -> None:
+    """Give `path` this content in one step, keeping links to it, its owner and, unless it is private, its mode.
+
+    A stream is written to.
+    """
     data = content.encode("utf-8", "surrogateescape") if isinstance(content, str) else content
     with os_errors(f"cannot write {path}"):
         if _is_stream(path):
             with open(path, "ab") as stream:
                 stream.write(data)
             return
-        with draft_of(os.path.realpath(path)) as draft, open(draft, "xb") as file:
+        with draft_of(os.path.realpath(path)) as draft, open(create(draft, private=private), "wb") as file:
             with contextlib.suppress(OSError):  # there may be no old file, and some file systems have no owners
                 old = os.stat(path)
-                os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
+                os.fchmod(file.fileno(), PRIVATE if private else stat.S_IMODE(old.st_mode))
                 os.fchown(file.fileno(), old.st_uid if os.geteuid() == 0 else -1, old.st_gid)
             file.write(data)
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.errors import InputError, LaunchError, abridged
 from bindlaunch.launch.output.routes import RANK_LOG
-from bindlaunch.masking import masked
+from bindlaunch.masking import masked_variables
 from bindlaunch.messages import say
-from bindlaunch.userfile import draft_of, new_folder, os_errors
+from bindlaunch.userfile import create, draft_of, new_folder, os_errors
 
 ENVIRONMENT_LOG = "env.log"
 STAGED_LIST = ".bindlaunch-staged"  # size, time and path of what the last run copied in; it also marks a rank's folder
@@ -152,6 +152,6 @@ def _move_aside(folder: str, names: set[str]) -> None:
 
 
 def write_environment(folder: str, env: Mapping[str, str]) -> None:
-    descriptor = os.open(os.path.join(folder, ENVIRONMENT_LOG), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    with open(descriptor, "wb") as file:
-        file.write(os.fsencode("".join(f"{name}={masked(name, env[name])}\n" for name in sorted(env))))
+    lines = (f"{name}={value}\n" for name, value in sorted(masked_variables(env).items()))
+    with open(create(os.path.join(folder, ENVIRONMENT_LOG), os.O_WRONLY | os.O_TRUNC, private=True), "wb") as file:
+        file.write(os.fsencode("".join(lines)))
