@@ -18,6 +18,7 @@ SECRET_PARTS = (
     *("_PASS_", "_PWD_", "_AK_", "_SK_", "_PAT_", "_DSN_", "_SIG_", "_SIGNATURE_"),
 )
 HARMLESS_PARTS = ("TOKENIZER", "TOKENS_", "AUTHOR_")
+PATH = r"\.{0,2}/[a-z0-9_.-]+(/|$)"  # a key in Base64 may begin with a slash too, but soon has a capital
 PASSWORD_IN_URL = r"(?<=://)\S+(?=@)|^[^\s:/]+:(?!//)\S+(?=@)"
 # NAME=, "name":, Name: and --name, each with the blanks that follow. An exception's type names no secret.
 NAME_IN_TEXT = r"""(?<![\w-])(?:[\w-]+(?: ?=|["']:|(?<!Error): )|--[\w-]+ ) *"""
@@ -34,9 +35,12 @@ def is_secret_name(name: str) -> bool:
 def secret_values(env: Mapping[str, str], own: Collection[str] = (), words: Sequence[str] = ()) -> tuple[str, ...]:
     """Return the values to mask wherever they turn up, for a process with these variables and arguments.
 
-    `own` names the variables that the user set, which count whatever they are called.
+    `own` names the variables that the user set. They count whatever they are called, unless they hold a path, without
+    which an error about a file would say nothing.
     """
-    values = {value for name, value in env.items() if name in own or is_secret_name(name)}
+    values = {
+        value for name, value in env.items() if is_secret_name(name) or (name in own and not re.match(PATH, value))
+    }
     values.update(word[start:end] for word, spans in _spans_in_words(words) for start, end in spans)
     values.update(value[start:end] for value in env.values() for start, end in _passwords(value))
     # An exception may quote one line of a key, or the password of a URL without its user.

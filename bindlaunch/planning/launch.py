@@ -56,7 +56,8 @@ def with_commands(plan: Plan, observed: Observed, job: Job) -> Plan:
         arguments = fill_words(target.arguments, values) if options.program.expand else target.arguments
         is_wrapped = not rank.helper and rank.rank in (options.program.wrap_ranks or [rank.rank])
         wrapper = fill_words(target.wrapper, values) if is_wrapped else []
-        return rank._replace(env=env, argv=(*wrapper, *target.program, *passed, *arguments))
+        argv = (*wrapper, *target.program, *passed, *arguments)
+        return rank._replace(env=env, argv=argv, own=tuple(dict(options.program.env)))
 
     ranks, helpers = tuple(map(completed, plan.ranks)), tuple(map(completed, plan.helpers))
     return plan._replace(ranks=ranks, helpers=helpers, messages=tuple(notes))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, Optional, Union
 
+from bindlaunch.masking import masked_variables, masked_words, secret_values
 from bindlaunch.notes import Message
 from bindlaunch.options.launch import LaunchOptions
 from bindlaunch.options.placement import Binder, MemoryPolicy
@@ -52,6 +53,7 @@ class RankPlan(NamedTuple):
     helper: Optional[str] = None  # the name of a process that serves the ranks and is none itself
     visible_devices: tuple[Device, ...] = ()  # if it is to see others than we do
     threads: Optional[int] = None  # for OpenMP, if that is ours to say
+    own: tuple[str, ...] = ()  # the names in `env` that the user set, whose values may be secrets
 
     @property
     def name(self) -> str:
@@ -88,3 +90,14 @@ class Plan(NamedTuple):
     @property
     def notes(self) -> tuple[str, ...]:
         return (*self.warnings, *self.remarks)
+
+
+def masked_plan(plan: Plan, inherited: Mapping[str, str]) -> Plan:
+    """Return the plan as others may read it: with no value that the user set, and no secret in its arguments."""
+
+    def masked(rank: RankPlan) -> RankPlan:
+        secrets = secret_values({**inherited, **rank.env}, rank.own, rank.argv)
+        env = Variables(masked_variables(rank.env, rank.own, secrets))
+        return rank._replace(env=env, argv=tuple(masked_words(rank.argv, secrets)))
+
+    return plan._replace(ranks=tuple(map(masked, plan.ranks)), helpers=tuple(map(masked, plan.helpers)))
