@@ -9,7 +9,10 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+Spans = list[tuple[int, int]]
 MASK = "***"
+MASKED_SCRIPT = "this script has its secrets masked, and will not run; print it with --show-secrets"
+MASKED_SCRIPT_EXIT = f"echo 'bindlaunch: {MASKED_SCRIPT}' >&2; exit 125"
 SHORTEST_SECRET = 6  # searching a text for a shorter value would mask numbers and common words
 # Parts of a name in upper case, which is first enclosed in underscores.
 SECRET_PARTS = (
@@ -55,7 +58,12 @@ def masked_text(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 def masked_words(words: Sequence[str], secrets: Collection[str] = ()) -> list[str]:
-    """Mask a command line: these values, `--hub_token X`, `token=X`, passwords in URLs, and `--env NAME=X`."""
+    """Mask a command line, which may be one of ours: as `masked_arguments`, and every value of --env."""
+    return masked_arguments([_without(word, spans) for word, spans in _spans_of_env(words)], secrets)
+
+
+def masked_arguments(words: Sequence[str], secrets: Collection[str] = ()) -> list[str]:
+    """Mask these values, `--hub_token X`, `token=X`, and passwords in URLs."""
     plain = [_without_values(word, secrets) for word in words]
     return [_without(word, spans) for word, spans in _spans_in_words(plain)]
 
@@ -75,19 +83,19 @@ def without_secrets(text: str, env: Mapping[str, str]) -> str:
     return masked_text(text, secret_values(env))
 
 
-def _spans_in_words(words: Sequence[str]) -> Iterator[tuple[str, list[tuple[int, int]]]]:
+def _spans_of_env(words: Sequence[str]) -> Iterator[tuple[str, Spans]]:
     for before, word in zip(("", *words), words):
-        if "=" in word and before == "--env":
-            yield word, [(word.index("=") + 1, len(word))]
-        elif word.startswith("--env=") and "=" in word[6:]:
-            yield word, [(word.index("=", 6) + 1, len(word))]
-        elif before.startswith("-") and "=" not in before and not word.startswith("--") and is_secret_name(before):
-            yield word, [(0, len(word))]
-        else:
-            yield word, _spans(word)
+        start = word.find("=", len("--env=") if word.startswith("--env=") else 0) + 1
+        yield word, [(start, len(word))] if start and (before == "--env" or word.startswith("--env=")) else []
 
 
-def _spans(text: str) -> list[tuple[int, int]]:
+def _spans_in_words(words: Sequence[str]) -> Iterator[tuple[str, Spans]]:
+    for before, word in zip(("", *words), words):
+        is_value = before.startswith("-") and "=" not in before and not word.startswith("--")
+        yield word, [(0, len(word))] if is_value and is_secret_name(before) else _spans(word)
+
+
+def _spans(text: str) -> Spans:
     """Return where the secrets are, in order. The end of a named one cannot be known, so it takes all the rest."""
     names = re.finditer(NAME_IN_TEXT, text) if any(sign in text for sign in "=: ") else ()
     start = next((name.end() for name in names if is_secret_name("_" + name[0].rstrip("=:\"' "))), None)
@@ -98,11 +106,11 @@ def _spans(text: str) -> list[tuple[int, int]]:
     return [*(span for span in passwords if span[1] <= start), (start, len(text))]
 
 
-def _passwords(text: str) -> list[tuple[int, int]]:
+def _passwords(text: str) -> Spans:
     return [found.span() for found in re.finditer(PASSWORD_IN_URL, text)] if "@" in text else []
 
 
-def _without(text: str, spans: Sequence[tuple[int, int]]) -> str:
+def _without(text: str, spans: Spans) -> str:
     for start, end in reversed(spans):
         text = text[:start] + MASK + text[end:]
     return text

@@ -18,13 +18,16 @@ from bindlaunch.masking import masked_text, masked_variables, masked_words, secr
         "train.py --data 'https://host/x?v=1&X-Amz-Signature=HUSH'",
         "sh -c 'train.py --lr 1 --token HUSH'",
         """train.py --config '{"lr": 1, "password": HUSH'""",
-        "bindlaunch --env INNOCENT=HUSH --env=OTHER=HUSH train.py",
     ],
 )
 def test_only_the_secrets_of_a_command_line_are_masked(line):
     words = shlex.split(line.replace("HUSH", "hunter2"))
     assert masked_words(words) == shlex.split(line.replace("HUSH", "***"))
     assert secret_values({}, words=words) == ("hunter2",)
+
+
+def test_every_value_of_our_own_env_option_is_masked():
+    assert masked_words(["--env", "A=b=c", "--env=D=e", "f=g"]) == ["--env", "A=***", "--env=D=***", "f=g"]
 
 
 def test_a_command_line_without_secrets_stays():

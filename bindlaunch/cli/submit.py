@@ -8,34 +8,34 @@ from typing import Annotated, NamedTuple, Optional
 from bindlaunch.cli.command import Command, require_target
 from bindlaunch.cli.words import split
 from bindlaunch.errors import InputError
-from bindlaunch.jobs.submit import sbatch
-from bindlaunch.jobs.submit.batch import Batch
+from bindlaunch.jobs.submit.batch import Batch, submit_batch
 from bindlaunch.jobs.submit.blame import blamed_node
 from bindlaunch.jobs.submit.launch import JOBS_FOLDER, launch_batch
-from bindlaunch.jobs.submit.nodes import ListNodes, nodes_if_configured, slurms_nodes
 from bindlaunch.jobs.submit.queue import wait_for_sweep
 from bindlaunch.jobs.submit.rounds import with_warning
 from bindlaunch.jobs.submit.site import layered, site_defaults
 from bindlaunch.jobs.submit.sweep import array_batch, is_array, single_batch
 from bindlaunch.jobs.sweep.runner import SOME_FAILED
 from bindlaunch.jobs.sweep.sources import open_sweep
+from bindlaunch.masking import MASKED_SCRIPT
 from bindlaunch.messages import say
 from bindlaunch.notes import Notes
 from bindlaunch.options import values
 from bindlaunch.options.declaration import Given, Option, Options, among, flag_of, options_of, read, without
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS, Array, Slurm, Source, SweepOptions
 from bindlaunch.options.launch import LaunchOptions
+from bindlaunch.slurm import client
 
 JOB_OPTIONS = without(SLURM_OPTIONS, options_of(Array))
 
 
 class Mode(NamedTuple):
     print: Annotated[bool, Option(help="only show the script")] = False
+    show_secrets: Annotated[bool, Option(help="with --print, mask nothing")] = False
     wait: Annotated[bool, Option(help="wait for the job, and return its status")] = False
 
-    @property
-    def list_nodes(self) -> ListNodes:
-        return nodes_if_configured if self.print else slurms_nodes
+    def list_nodes(self) -> list[dict[str, str]]:
+        return client.nodes() if not self.print or client.is_configured() else []
 
 
 class Place(NamedTuple):
@@ -64,12 +64,12 @@ def submit(given: Given, words: Sequence[str]) -> int:
         later, target = split(submit_command, words[1:], "submit")
         return _submit_sweep(site, layered(given, later), [words[0], *target])
     mode, notes = read(Mode, given), Notes()
-    slurm = with_warning(read(Slurm, layered(site, given)), notes)
-    _refuse_others(given, {**options_of(LaunchOptions, Place), **SLURM_OPTIONS}, "a single launch")
-    for name in among(given, options_of(Array)):
-        notes.warn(f"{flag_of(name)} has no effect on a single launch", remedy="leave it out")
+    slurm = with_warning(read(Slurm, layered(site, given)))
+    _refuse_others(given, {**options_of(LaunchOptions, Place), **JOB_OPTIONS}, "a single launch")
     launch = among(given, options_of(LaunchOptions))
-    return _hand_over(launch_batch(slurm, launch, words, read(Place, given).dir, mode.list_nodes, notes), mode, notes)
+    return _print_or_submit(
+        launch_batch(slurm, launch, words, read(Place, given).dir, mode.list_nodes, notes), mode, notes
+    )
 
 
 def _submit_sweep(site: Given, given: Given, words: Sequence[str]) -> int:
@@ -78,12 +78,12 @@ def _submit_sweep(site: Given, given: Given, words: Sequence[str]) -> int:
     _refuse_others(given, {**own, **SLURM_OPTIONS, **options_of(Source)}, "a sweep")
     job_name = read(Slurm, given).job_name if source.param_file else None
     file, sweep, _ = open_sweep(source, among(given, own), words, job_name)
-    slurm = with_warning(read(Slurm, layered(site, file.slurm, given)), notes)
+    slurm = with_warning(read(Slurm, layered(site, file.slurm, given)))
     if not is_array(slurm, sweep):
-        return _hand_over(single_batch(slurm, sweep, mode.list_nodes, notes), mode, notes)
+        return _print_or_submit(single_batch(slurm, sweep, mode.list_nodes, notes), mode, notes)
     status = 0
     if batch := array_batch(slurm, sweep, os.path.basename(file.path), mode.list_nodes, notes):
-        status = _hand_over(batch, mode, notes)
+        status = _print_or_submit(batch, mode, notes)
     else:
         _say(notes)
         say("no trial is left to submit; --retry-failed runs failed ones again, and --rerun all")
@@ -92,14 +92,17 @@ def _submit_sweep(site: Given, given: Given, words: Sequence[str]) -> int:
     return status
 
 
-def _hand_over(batch: Batch, mode: Mode, notes: Notes) -> int:
+def _print_or_submit(batch: Batch, mode: Mode, notes: Notes) -> int:
     if mode.print:
+        if not mode.show_secrets and (masked := batch.masked(".")):
+            batch = masked
+            notes.warn(MASKED_SCRIPT)
         sys.stdout.write(batch.script("."))
         _say(notes)
         return 0
     folder = batch.new_folder()
     _say(notes)
-    return sbatch.submit(batch, folder, mode.wait)
+    return submit_batch(batch, folder, mode.wait)
 
 
 def _say(notes: Notes) -> None:

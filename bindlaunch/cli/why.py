@@ -15,12 +15,13 @@ from bindlaunch.inspect.why.account import Account
 from bindlaunch.inspect.why.live import NoSuchJob, all_jobs, jobs_of
 from bindlaunch.inspect.why.nodes import read_job, slurm_jobs
 from bindlaunch.inspect.why.rendering import as_json, as_text
-from bindlaunch.inspect.why.slurm import JOB_ID, find_job, has_slurm
+from bindlaunch.inspect.why.slurm import find_job
 from bindlaunch.inspect.why.stored import newest_record
 from bindlaunch.job.stacks import SPAN_S
 from bindlaunch.messages import encoded, say
 from bindlaunch.options import values
 from bindlaunch.options.declaration import FORMAT, Given, Option, TableOrJson, options_of, read
+from bindlaunch.slurm.client import JOB_ID, is_configured
 
 PAUSE_S = 2.0
 LONGEST_INTERVAL_S = 3600
@@ -74,7 +75,7 @@ def _by_pid_or_slurm_id(number: str, span_s: float) -> list[Account]:
     try:
         return jobs_of(int(number), span_s)
     except InputError as no_pid:
-        if not has_slurm():
+        if not is_configured():
             raise
         try:
             job = find_job(number)

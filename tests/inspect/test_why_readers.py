@@ -12,12 +12,13 @@ from bindlaunch.inspect.why.account import Account, Attempt, merged
 from bindlaunch.inspect.why.flight import _read, recorded_cause
 from bindlaunch.inspect.why.nodes import read_job
 from bindlaunch.inspect.why.rendering import as_json, as_text
-from bindlaunch.inspect.why.slurm import labelled_accounts, listed_jobs
+from bindlaunch.inspect.why.slurm import labelled_accounts
 from bindlaunch.job.cause import Cause, Ending
 from bindlaunch.job.stacks import to_json
 from bindlaunch.launch.output.text import KEPT_LINES, LINE_WIDTH, last_lines
 from bindlaunch.launch.supervise.error_files import recorded_exception
 from bindlaunch.masking import masked
+from bindlaunch.slurm.client import listed_jobs
 from tests.launch.test_stacks import job
 from tests.launch.test_verdict import BAD, GLOO, HANDLING, STOPPED, traceback
 from tests.test_parsers import damaged, result_or_refusal, with_one_value_replaced

@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 
-from bindlaunch.jobs.submit.nodes import least_share
+from bindlaunch.jobs.submit.resources import least_share
+from bindlaunch.slurm.client import listed_nodes
 from tests.support.running import call, output, read, refusal, run, write
 from tests.support.tables import saved, table
 from tests.test_parsers import damaged
@@ -105,6 +106,8 @@ def test_the_request_follows_from_the_launch(options, expected):
         (("--requeue", "--sbatch=--no-requeue"), "either it or --requeue"),
         (("--launcher", " "), "--launcher: the value is empty"),
         (("--retries", 1), "single launch"),
+        (("--max-running", 2), "single launch"),
+        (("--time", "1m", "--signal", "USR1@5m"), "300 s before the end of 0:01:00"),
         (("--account", "mine", "--sbatch=--account=other"), "use --account"),
         (("--partition", "gpu", "--sbatch=--part=debug"), "use --partition"),
         (("--nodes", 2, "--rank-table", "auto"), "one server"),
@@ -224,13 +227,16 @@ def test_a_term_before_the_time_limit_leaves_that_long_to_save():
     assert " run --grace=1m -- " in output(done) and "KillWait" in done.stderr
 
 
-@pytest.mark.parametrize(
-    ("options", "said"),
-    [(("--time", "1m", "--signal", "USR1@5m"), "300 s before the end of 0:01:00"), (("--max-running", 2), "no effect")],
-)
-def test_what_the_first_release_took_is_still_taken_with_a_warning(options, said):
-    done = run("submit", "--print", *options, "train.py")
-    assert "#SBATCH" in output(done) and said in done.stderr
+def test_a_log_is_never_overwritten():
+    assert "--open-mode=append" in directives("train.py") & directives(write("g.yaml", "command: train.py"))
+
+
+def test_a_filter_in_the_users_profile_hides_no_queued_trial():
+    write("bin/sbatch", "#!/bin/sh\necho 77; echo >> submitted", 0o755)
+    write("bin/squeue", '#!/bin/sh\n[ "$SQUEUE_PARTITION" ] || echo 77 0', 0o755)
+    for _ in range(2):
+        output(run("submit", write("g.yaml", "command: train.py"), env={"SQUEUE_PARTITION": "other"}))
+    assert read("submitted") == "\n"
 
 
 def test_a_trials_folder_is_made_where_only_a_variable_names_it():
@@ -251,12 +257,12 @@ NODES = (
     [("big", "gpu", 4, 31), (None, "gpu", 4, 16), ("all", "gpu:t4", 1, 8), ("big", "dcu", 1, None)],
 )
 def test_the_devices_share_of_the_cores(partitions, resource, count, cores):
-    assert least_share(NODES, partitions, resource, count) == cores
+    assert least_share(listed_nodes(NODES.split("\n")), partitions, resource, count) == cores
 
 
 @given(damaged(NODES))
 def test_any_listing_of_nodes_gives_a_share_or_none(listing):
-    assert (least_share(listing, "all", "gpu", 2) or 0) >= 0
+    assert (least_share(listed_nodes(listing.split("\n")), "all", "gpu", 2) or 0) >= 0
 
 
 def test_a_nodes_reason_need_not_be_utf_8():

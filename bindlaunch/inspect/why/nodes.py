@@ -12,6 +12,7 @@ from bindlaunch.inspect.why import slurm
 from bindlaunch.inspect.why.account import MALFORMED, Account, merged
 from bindlaunch.inspect.why.live import NoSuchJob
 from bindlaunch.inspect.why.stored import RECORD, Document, load, read_run
+from bindlaunch.slurm.client import Job
 
 SAME_START_S = 600  # how far apart the launchers of one job may start, if they are not joined
 UNREADABLE = (InputError, OSError, *MALFORMED)
@@ -29,7 +30,7 @@ def read_job(path: str, span_s: float) -> Account:
     return merged(nodes, os.path.dirname(own.job) or own.job) if nodes[1:] else next(iter(nodes), own)
 
 
-def slurm_jobs(job: slurm.Job, span_s: float) -> list[Account]:
+def slurm_jobs(job: Job, span_s: float) -> list[Account]:
     """Ask the job's ranks, or else read the newest record that it has left."""
     failure = NoSuchJob(
         f"Slurm job {job.number} ({job.state}) has no ranks now, and no record in {job.folder} or two levels below",

@@ -1,18 +1,28 @@
-"""A batch job that has passed its checks, and of which nothing is written yet."""
+"""A batch job that has passed its checks: show its script, or save it and submit it."""
 
 from __future__ import annotations
 
 import os
 import re
+import signal
 import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from bindlaunch import userfile
 from bindlaunch.errors import InputError
+from bindlaunch.jobs.metrics import last_match
+from bindlaunch.jobs.submit.queue import JOB_ID_FILE
 from bindlaunch.jobs.submit.resources import Directives
 from bindlaunch.jobs.submit.script import Commands, script_text
+from bindlaunch.masking import MASKED_SCRIPT_EXIT, masked_arguments, masked_text, secret_values
+from bindlaunch.messages import say
 from bindlaunch.options.jobs import Slurm
+from bindlaunch.slurm import client
+
+ENDED_EARLY = ("CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "DEADLINE", "BOOT_FAIL", "OUT_OF_MEMORY")
+STOPPED_BY_SRUN = (128 + signal.SIGTERM, 128 + signal.SIGKILL)
+FAILED_TASK = re.compile(r"^srun: error: .*: Exited with exit code (?!143$|137$)([0-9]+)$")
 
 
 class Batch(NamedTuple):
@@ -31,6 +41,19 @@ class Batch(NamedTuple):
     def script(self, folder: str) -> str:
         return script_text(self.directives(folder), self.slurm, self.commands(folder), folder)
 
+    def masked(self, folder: str) -> Batch | None:
+        """Return the job with the secrets that it names masked, if it names any."""
+        secrets, commands = secret_values(os.environ), self.commands(folder)
+        main = masked_arguments(commands.main, secrets)
+        setup = tuple(masked_text(line, secrets) for line in self.slurm.setup)
+        asked = dict(self.asked)
+        if exported := asked.get("export"):
+            asked["export"] = masked_text(exported, secrets)
+        if (main, setup, asked) == (list(commands.main), self.slurm.setup, self.asked):
+            return None
+        slurm = self.slurm._replace(setup=(MASKED_SCRIPT_EXIT, *setup))
+        return self._replace(slurm=slurm, asked=asked, commands=lambda _: commands._replace(main=main))
+
     def new_folder(self) -> str:
         name = re.sub(r"[^A-Za-z0-9_.-]", "_", self.slurm.job_name or self.name)[:40]
         stem = os.path.join(self.parent, f"{time.strftime('%Y%m%d-%H%M%S')}-{name}")
@@ -40,3 +63,41 @@ class Batch(NamedTuple):
             )
         self.script(os.path.abspath(stem))  # whatever cannot be written is refused before a folder is left behind
         return self.reserve(stem)
+
+
+def submit_batch(batch: Batch, folder: str, wait: bool) -> int:
+    """Save the script, submit it and print the job's id. Return 0, or with `wait` the job's status."""
+    home = os.path.abspath(folder)
+    path, directives = os.path.join(home, "job.sbatch"), batch.directives(home)
+    userfile.replace(path, batch.script(home), private=True)
+    _make_log_folders(directives)
+    options = [f"--{name}" if value is None else f"--{name}={value}" for name, value in directives.items()]
+    with client.submitted(path, options, wait) as (job, cluster, sbatch):
+        userfile.replace(os.path.join(folder, JOB_ID_FILE), job + "\n")
+        print(job, flush=True)
+        say(f"submitted job {job}; its folder is {folder}")
+        try:
+            status = sbatch.wait()
+        except KeyboardInterrupt:
+            sbatch.terminate()
+            say(f"job {job} goes on; `scancel {job}` ends it")
+            raise
+    # sbatch --wait gives 0 for a job that never began.
+    if wait and not status and (early := client.states(job, cluster).intersection(ENDED_EARLY)):
+        say(f"job {job} ended as {min(early, key=ENDED_EARLY.index)}")
+        return 1
+    return _first_failure(directives, job) or status if status in STOPPED_BY_SRUN else status
+
+
+def _make_log_folders(directives: Directives) -> None:
+    """Slurm does not create a log's folder, and fails the job without a word."""
+    for log in filter(None, map(directives.get, ("output", "error"))):
+        if "%" not in (folder := os.path.dirname(log)):
+            with userfile.os_errors(f"cannot create {folder}"):
+                os.makedirs(folder or ".", exist_ok=True)
+
+
+def _first_failure(directives: Directives, job: str) -> int:
+    """srun returns its tasks' highest status, which is that of one that it stopped. Its log has the other."""
+    log = directives.get("error") or directives["output"] or ""
+    return int(last_match(FAILED_TASK, re.sub("%[%j]", lambda found: job if "j" in found[0] else "%", log)) or 0)

@@ -1,24 +1,23 @@
-"""What Slurm's queue says about jobs that we have submitted."""
+"""The trials of a sweep that Slurm has queued or running."""
 
 from __future__ import annotations
 
 import glob
 import os
-import subprocess
 import time
 from typing import NamedTuple
 
-from bindlaunch.errors import LaunchError, counted
+from bindlaunch.errors import counted
 from bindlaunch.jobs.sweep import store
 from bindlaunch.jobs.sweep.description import Sweep
 from bindlaunch.jobs.sweep.history import known_trials
 from bindlaunch.messages import say
+from bindlaunch.slurm import client
 from bindlaunch.userfile import read_text
 
 SUBMISSIONS = "submissions"  # within a sweep's folder
 JOB_ID_FILE, MANIFEST = "job-id", "manifest.json"  # within a submission's folder
 POLL_S = 5.0
-ENDED_EARLY = ("CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "DEADLINE", "BOOT_FAIL", "OUT_OF_MEMORY")
 
 
 class Queued(NamedTuple):
@@ -31,15 +30,12 @@ class Queued(NamedTuple):
 def queued_trials(submissions: str) -> Queued:
     paths = glob.glob(os.path.join(glob.escape(submissions), "*", JOB_ID_FILE))
     folders = {read_text(path, "job id", 1).strip(): os.path.dirname(path) for path in paths}
-    elements: dict[str, set[str]] = {}
-    for line in _squeue("--array", "--format=%F %K") if folders else ():
-        job, _, element = line.partition(" ")
-        elements.setdefault(job, set()).add(element.strip())
+    elements = client.queued_elements() if folders else set()
     ids, turns = set[str](), 0
-    for job in elements.keys() & folders.keys():
+    for job in {job for job, _ in elements} & folders.keys():
         manifest = store.load(os.path.join(folders[job], MANIFEST), "parts")
         for index, part in enumerate(manifest["parts"]):
-            if str(index) in elements[job]:
+            if (job, str(index)) in elements:
                 ids.update(trial["id"] for trial in part)
                 turns += 0 if part else manifest["turns"]
     return Queued(ids, turns)
@@ -63,22 +59,3 @@ def wait_for_sweep(sweep: Sweep) -> bool:
     if unfinished := sum(state not in (store.SUCCEEDED, store.STOPPED, *unstarted) for state in states):
         say(f"{unfinished} of {counted(len(states), 'trial')} did not succeed; see `bindlaunch sweep {folder}`")
     return not unfinished
-
-
-def early_end(job: str, cluster: str) -> str | None:
-    """Return the state of a job that did not run to its end. sbatch --wait gives 0 for one that never began."""
-    where = [f"--clusters={cluster}"] if cluster else []
-    lines = _squeue("--states=all", "--format=%F %T", *where)
-    return next((state for state in ENDED_EARLY if f"{job} {state}" in lines), None)
-
-
-def _squeue(*options: str) -> list[str]:
-    command = ["squeue", "--noheader", "--all", f"--user={os.getuid()}", *options]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=30)
-        if not done.returncode:
-            return done.stdout.splitlines()
-        complaint = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
-    except (OSError, subprocess.TimeoutExpired) as error:
-        complaint = str(error)
-    raise LaunchError(f"cannot learn what is queued: squeue failed ({complaint})", remedy="try again once it answers")

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Optional
 
 from bindlaunch.ascend.files import read_table
 from bindlaunch.errors import InputError, counted
 from bindlaunch.idlist import whole_number
+from bindlaunch.notes import Notes
 from bindlaunch.options.declaration import chosen
 from bindlaunch.options.jobs import Running, Slurm
 from bindlaunch.options.launch import Ascend, LaunchOptions, Nodes
@@ -17,6 +20,7 @@ from bindlaunch.options.values import NodeRange
 from bindlaunch.planning.table import AUTO, auto_is_for_one_server
 
 Directives = dict[str, Optional[str]]  # sbatch's options by name, with None for a flag
+ListNodes = Callable[[], Sequence[Mapping[str, str]]]
 PLACE_OPTIONS = ("node_rank", "master_addr", "hostfile", "standalone", "rdzv_endpoint")
 DEVICE_RESOURCES = ("gpu", "dcu", "npu", "hcu", "ascend")
 # sbatch's options that we set, or that would contradict them, and the option of ours to use
@@ -57,6 +61,33 @@ def _resources(slurm: Slurm) -> list[str]:
     return [resource for resource in (slurm.gpus, slurm.gres) if resource]
 
 
+def cores_for_devices(slurm: Slurm, placement: Placement, list_nodes: ListNodes, notes: Notes) -> int | None:
+    """Return the cores that go with the devices, unless the options settle the cores."""
+    request = device_request(slurm, placement)
+    if not request or slurm.cores or placement.cores_per_rank or is_exclusive(slurm):
+        return None
+    resource, count = request
+    if (share := least_share(list_nodes(), slurm.partition, resource, count)) is None:
+        notes.warn(
+            f"Slurm shows no node with {resource}:{count} whose cores could be shared out, so each device gets one",
+            remedy="--cores N asks for more",
+        )
+    return share
+
+
+def least_share(nodes: Sequence[Mapping[str, str]], partitions: str | None, resource: str, wanted: int) -> int | None:
+    """Return the devices' share of a node's cores, on the kind of node where that is least."""
+    shares = []
+    for node in nodes:
+        offered = re.findall(rf"(?:^|,){re.escape(resource)}(?::[^:,(]+)?:([0-9]{{1,9}})", node.get("Gres", ""))
+        is_open = not partitions or set(partitions.split(",")) & set(node.get("Partitions", "").split(","))
+        cpus = whole_number(node.get("CPUEfctv") or node.get("CPUTot"))  # the first leaves out the system's cores
+        threads = whole_number(node.get("ThreadsPerCore"))
+        if is_open and cpus and threads and (devices := sum(map(int, offered))) >= wanted:
+            shares.append(cpus // threads * wanted // devices)
+    return min(shares, default=None)
+
+
 def directives(slurm: Slurm, launch: LaunchOptions, share: int | None, trials: int | None = None) -> Directives:
     """Each node has one task, the launcher, unless MPI needs one for each rank.
 
@@ -80,7 +111,8 @@ def directives(slurm: Slurm, launch: LaunchOptions, share: int | None, trials: i
     if launch.nodes.is_elastic:  # the job goes on without a node
         asked["no-kill"] = None
     if slurm.requeue:
-        asked.update({"requeue": None, "open-mode": "append"})
+        asked["requeue"] = None
+    asked["open-mode"] = "append"  # most sites requeue a job after a node's failure, whether or not it asks
     return {**asked, **_further_directives(slurm)}
 
 

@@ -6,7 +6,6 @@ The warning comes to the script, which passes it on. So the script knows why the
 from __future__ import annotations
 
 from bindlaunch.errors import InputError
-from bindlaunch.notes import Notes
 from bindlaunch.options import values
 from bindlaunch.options.jobs import EndSignal, Slurm
 from bindlaunch.options.supervision import TIMED_OUT
@@ -15,8 +14,8 @@ USUAL_LEAD_S, REQUEUE_S = 120, 15
 PREAMBLE = ["warned=", "trap 'warned=1' USR1"]
 
 
-def with_warning(slurm: Slurm, notes: Notes) -> Slurm:
-    """Add the warning that --continue needs. Rounds that begin with their warning would do no work."""
+def with_warning(slurm: Slurm) -> Slurm:
+    """Add the warning that --continue needs. A job that began with its warning would do no work."""
     if slurm.avoid_blamed and not slurm.continue_:
         raise InputError("--avoid-blamed is for the next round, and there is none", remedy="add --continue N")
     if not slurm.time:
@@ -25,11 +24,10 @@ def with_warning(slurm: Slurm, notes: Notes) -> Slurm:
         return slurm
     limit_s = round(values.seconds(slurm.time))
     if slurm.signal and slurm.signal.lead_s >= limit_s:
-        text = f"a signal {slurm.signal.lead_s} s before the end of {slurm.time} comes as soon as the job begins"
-        remedy = "raise --time, or lower --signal"
-        if slurm.continue_:
-            raise InputError(text, remedy=remedy)
-        notes.warn(text, remedy=remedy)
+        raise InputError(
+            f"a signal {slurm.signal.lead_s} s before the end of {slurm.time} comes as soon as the job begins",
+            remedy="raise --time, or lower --signal",
+        )
     if not slurm.continue_:
         return slurm
     return slurm._replace(signal=slurm.signal or EndSignal("USR1", min(USUAL_LEAD_S, limit_s // 4)), requeue=True)

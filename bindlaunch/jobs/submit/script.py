@@ -5,25 +5,26 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
-from bindlaunch.jobs.submit.programs import first_on_path, ranks_python
+from bindlaunch.jobs.jobfile import split_command
 from bindlaunch.jobs.submit.resources import Directives
 from bindlaunch.jobs.submit.rounds import PREAMBLE, round_lines
 from bindlaunch.options.jobs import Slurm
 from bindlaunch.options.supervision import FAILURE_FILE
+from bindlaunch.options.values import nonempty
+from bindlaunch.planning.target import interpreter
+
+OUR_LAUNCHER = (sys.executable, "-m", "bindlaunch")
 
 
 class Commands(NamedTuple):
     main: Sequence[str]  # in an array, the element's index follows
     starts_steps: bool = False  # it runs in the script, and starts srun itself
     blame: Sequence[str] = ()  # prints the host at fault since the time that follows
-
-
-def option_words(directives: Directives) -> list[str]:
-    return [f"--{name}" if value is None else f"--{name}={value}" for name, value in directives.items()]
 
 
 def script_text(directives: Directives, slurm: Slurm, commands: Commands, job_folder: str) -> str:
@@ -39,9 +40,9 @@ def script_text(directives: Directives, slurm: Slurm, commands: Commands, job_fo
         f"cd {shlex.quote(os.getcwd())}",
         *(f"module load {shlex.quote(name)}" for name in modules),
     ]
-    if folder := first_on_path(slurm):
+    if folder := _first_on_path(slurm):
         lines.append(f'export PATH={shlex.quote(folder)}:"$PATH"')
-    if python := ranks_python(slurm):
+    if python := _ranks_python(slurm):
         lines.append(f"export PYTHON_EXEC={shlex.quote(python)}")
     lines += slurm.setup
     if directives["nodes"] != "1" and not (slurm.mpi or commands.starts_steps):
@@ -72,6 +73,35 @@ def step_words(directives: Directives, slurm: Slurm) -> list[str]:
     elif slurm.container_mounts:
         raise InputError("--container-mounts needs --container-image", remedy="add it")
     return step
+
+
+def launcher(slurm: Slurm) -> Sequence[str]:
+    if not slurm.launcher:
+        return ["bindlaunch"] if slurm.container_image else OUR_LAUNCHER
+    try:
+        return split_command(nonempty(slurm.launcher.strip()))
+    except InputError as error:
+        raise error.about("--launcher") from None
+
+
+def launcher_outside_image(slurm: Slurm) -> Sequence[str]:
+    """For what runs in the script itself, and not in a step."""
+    return OUR_LAUNCHER if slurm.container_image else launcher(slurm)
+
+
+def _ranks_python(slurm: Slurm) -> str | None:
+    """Scripts run with the Python that modules, setup lines or the image bring, or else as they would here."""
+    if slurm.modules or slurm.setup or slurm.container_image:
+        return os.environ.get("PYTHON_EXEC") or "python3"
+    python = interpreter(os.environ)
+    return None if python == sys.executable else python
+
+
+def _first_on_path(slurm: Slurm) -> str | None:
+    """A login shell and its modules would put their own Python before the environment that is active here."""
+    conda = os.environ.get("CONDA_PREFIX") if os.environ.get("CONDA_DEFAULT_ENV") != "base" else None
+    active = os.environ.get("VIRTUAL_ENV") or conda
+    return os.path.join(active, "bin") if active and slurm.modules and not slurm.container_image else None
 
 
 def _for_sbatch(value: str) -> str:

@@ -8,14 +8,18 @@ from bindlaunch import userfile
 from bindlaunch.environment.placeholders import RANK_PLACEHOLDERS
 from bindlaunch.errors import InputError, counted
 from bindlaunch.jobs.submit.batch import Batch
-from bindlaunch.jobs.submit.foresight import foresee
-from bindlaunch.jobs.submit.launch import JOBS_FOLDER, launch_batch, launch_words
-from bindlaunch.jobs.submit.nodes import ListNodes, cores_beside
-from bindlaunch.jobs.submit.programs import launcher, launcher_outside_image
+from bindlaunch.jobs.submit.launch import JOBS_FOLDER, check_launch, launch_batch, launch_words
 from bindlaunch.jobs.submit.queue import MANIFEST, SUBMISSIONS, queued_trials
-from bindlaunch.jobs.submit.resources import Directives, device_count, directives, trials_at_once
+from bindlaunch.jobs.submit.resources import (
+    Directives,
+    ListNodes,
+    cores_for_devices,
+    device_count,
+    directives,
+    trials_at_once,
+)
 from bindlaunch.jobs.submit.rounds import saving_s
-from bindlaunch.jobs.submit.script import Commands, step_words
+from bindlaunch.jobs.submit.script import Commands, launcher, launcher_outside_image, step_words
 from bindlaunch.jobs.sweep import history
 from bindlaunch.jobs.sweep.arguments import expand_home
 from bindlaunch.jobs.sweep.description import Sweep, Trial, env_option, no_command
@@ -50,11 +54,11 @@ def array_batch(slurm: Slurm, sweep: Sweep, name: str, list_nodes: ListNodes, no
     running, launch, array = sweep.options.running, sweep.launch, slurm.array
     submissions = os.path.join(running.dir, SUBMISSIONS)
     due, count = _left_to_submit(sweep, submissions, notes)
-    foresee(slurm, launch, [expand_home(word) for word in sweep.command])
+    check_launch(slurm, launch, [expand_home(word) for word in sweep.command])
     is_packed = bool(sweep.axes) and not _has_steps(slurm)
     room = trials_at_once(slurm, running, launch.placement) if is_packed else 1
     size = max(array.trials_per_job or room, -(-count // array.max_array_size))
-    share = cores_beside(slurm, launch.placement, list_nodes, notes)
+    share = cores_for_devices(slurm, launch.placement, list_nodes, notes)
     asked = _with_signal_to_sweep(slurm, directives(slurm, launch, share, min(room, size) if is_packed else None))
     if not count:
         return None

@@ -1,0 +1,1 @@
+"""The one place that calls Slurm's programs."""
