@@ -13,7 +13,7 @@ import stat
 from collections.abc import Iterator
 from functools import cache
 
-from bindlaunch.errors import InputError
+from bindlaunch.errors import InputError, LaunchError
 from bindlaunch.messages import say
 from bindlaunch.notes import warning
 
@@ -131,3 +131,10 @@ def os_errors(attempt: str) -> Iterator[None]:
         raise InputError(
             f"{attempt}: {error.strerror or error}", remedy="check the path, its permissions and the disk"
         ) from error
+
+
+def absolute(path: str) -> str:
+    try:
+        return os.path.abspath(path)
+    except FileNotFoundError as error:
+        raise LaunchError("the working folder has been deleted", remedy="change to one that exists") from error

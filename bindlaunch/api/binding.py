@@ -10,8 +10,6 @@ import sys
 from bindlaunch.context.model import LOOPBACK, MAX_LOCAL_RANKS, Task
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import format_ids
-from bindlaunch.launch.process import kernel
-from bindlaunch.launch.process.binding import bind_threads
 from bindlaunch.messages import say
 from bindlaunch.options import values
 from bindlaunch.options.declaration import (
@@ -30,6 +28,8 @@ from bindlaunch.planning.reserve import reserve
 from bindlaunch.planning.task_job import TaskCountError
 from bindlaunch.policies.plan import BEFORE_BINDING, PLANNED_CPUS, PLANNED_DEVICES, RankPlan
 from bindlaunch.processes import require_linux
+from bindlaunch.system import kernel
+from bindlaunch.system.binding import bind_threads
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
 
 _OPTIONS = without(options_of(Placement, Machine), given_by(Placement(nproc_per_node=1, binder="taskset")))

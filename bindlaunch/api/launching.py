@@ -13,7 +13,6 @@ from collections.abc import Sequence
 
 from bindlaunch.errors import BindlaunchError, InputError, LaunchError
 from bindlaunch.idlist import format_ids
-from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.status import exit_status
 from bindlaunch.messages import say
 from bindlaunch.options.declaration import (
@@ -35,6 +34,7 @@ from bindlaunch.planning.plan import plan as plan_launch
 from bindlaunch.planning.reserve import made_ready, reserve
 from bindlaunch.policies.plan import Plan
 from bindlaunch.processes import require_linux
+from bindlaunch.system import kernel
 from bindlaunch.topology.model import Topology
 from bindlaunch.topology.probe import live_grant
 from bindlaunch.topology.vendors import with_vendor

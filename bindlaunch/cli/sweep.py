@@ -19,7 +19,6 @@ from bindlaunch.jobs.sweep.results import SweepResults
 from bindlaunch.jobs.sweep.runner import Runner, run_sweep
 from bindlaunch.jobs.sweep.sources import open_sweep
 from bindlaunch.jobs.sweep.store import stored_trials
-from bindlaunch.launch.process.programs import find_program
 from bindlaunch.messages import say
 from bindlaunch.options import values
 from bindlaunch.options.declaration import FORMAT, Given, Option, flag_of, given_by, options_of, read, without
@@ -36,6 +35,7 @@ from bindlaunch.options.jobs import (
 )
 from bindlaunch.planning.host import described_topology
 from bindlaunch.report.plan import plan_notes, plan_table
+from bindlaunch.system.programs import find_program
 
 
 def _svg_file(path: str) -> str:

@@ -9,12 +9,13 @@ from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from bindlaunch.idlist import whole_number
-from bindlaunch.launch.obstacles import absolute, system_limits
+from bindlaunch.launch.obstacles import system_limits
 from bindlaunch.launch.process.command import RankCommand, inherited_environment, restore_signals
 from bindlaunch.launch.process.limits import lowering_calls, raise_limits
 from bindlaunch.messages import say
 from bindlaunch.options.supervision import FAILURE_FILE, Supervision
 from bindlaunch.policies.plan import Plan
+from bindlaunch.userfile import absolute
 
 if TYPE_CHECKING:
     from bindlaunch.launch.join.meeting import Meeting
@@ -42,7 +43,7 @@ def supervise(plan: Plan, supervision: Supervision, verbose: bool = False, meeti
     if plan.ranks[0].folder or supervision.output.keeps_logs or supervision.detach:
         absolute(os.curdir)  # refuse a deleted working folder before anything is written
     if plan.ranks[0].folder and not meeting:  # a joined node does not know its ranks' numbers yet
-        from bindlaunch.launch.output.rankdir import prepare_folders
+        from bindlaunch.system.rankdir import prepare_folders
 
         prepare_folders([rank.folder for rank in plan.ranks if rank.folder], plan.stage)
     record = None

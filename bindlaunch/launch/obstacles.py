@@ -4,17 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import os
 from collections.abc import Iterator
 
 from bindlaunch.errors import LaunchError
-
-
-def absolute(path: str) -> str:
-    try:
-        return os.path.abspath(path)
-    except FileNotFoundError as error:
-        raise LaunchError("the working folder has been deleted", remedy="change to one that exists") from error
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from bindlaunch.options.declaration import Option
 
 STDOUT, STDERR = 1, 2  # also the bits of --tee and --redirects
 TIMED_OUT = 124
+RANK_LOG = "log.txt"  # in a rank's --rank-dir
 FAILURE_FILE = "BINDLAUNCH_FAILURE_FILE"
 Streams = Mapping[Optional[int], int]  # by local rank; None stands for every rank
 

@@ -11,6 +11,7 @@ import sys
 from functools import partial
 
 from bindlaunch.context.model import Master
+from bindlaunch.environment.commands import renumbered
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.launch.join.letters import ADDRESS, Ready, Start, Terms
 from bindlaunch.launch.join.meeting import Meeting, Patience
@@ -20,7 +21,7 @@ from bindlaunch.options.launch import Nodes
 from bindlaunch.planning.launch import Launch
 from bindlaunch.planning.network import claim_port, resolved
 from bindlaunch.planning.observe import Observed
-from bindlaunch.planning.plan import plan, renumbered
+from bindlaunch.planning.plan import plan
 from bindlaunch.planning.reserve import reserve
 from bindlaunch.planning.target import interpreter
 from bindlaunch.policies.plan import Plan
@@ -70,7 +71,8 @@ def _plan_for(launch: Launch, start: Start) -> Plan:
     if not job.table:
         ranks = tuple(range(start.first_rank, start.first_rank + len(job.ranks)))
         job = job._replace(ranks=ranks, world_size=start.world_size, nnodes=start.nnodes, node_rank=start.node_rank)
-    return renumbered(launch, job._replace(master=master))
+    assert launch.plan.recipe
+    return renumbered(launch.plan, launch.plan.recipe, job._replace(master=master), launch.observed.env)
 
 
 def _alone(observed: Observed, lack: str) -> Launch:

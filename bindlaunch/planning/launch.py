@@ -3,13 +3,11 @@
 from typing import NamedTuple, Optional
 
 from bindlaunch.context.model import Job, Task
-from bindlaunch.environment.placeholders import fill, fill_words, placeholders_in
-from bindlaunch.environment.providers import OF_A_FOLLOWED_TARGET, PROVIDERS, variables
-from bindlaunch.environment.subject import Subject
-from bindlaunch.notes import Message, Notes
+from bindlaunch.environment.commands import completed_plan
+from bindlaunch.notes import Message
 from bindlaunch.planning.follow import as_workers
 from bindlaunch.planning.observe import Observed
-from bindlaunch.policies.plan import Plan, RankPlan
+from bindlaunch.policies.plan import Plan, Recipe
 
 
 class Launch(NamedTuple):
@@ -44,20 +42,6 @@ def followed(plan: Plan, observed: Observed, job: Job) -> Plan:
 
 def with_commands(plan: Plan, observed: Observed, job: Job) -> Plan:
     """Give the plan's placed ranks their variables, words and folders, as members of the job."""
-    options, target, notes = observed.options, observed.target, Notes(*plan.messages)
-
-    providers = OF_A_FOLLOWED_TARGET if plan.following else PROVIDERS
-
-    def completed(rank: RankPlan) -> RankPlan:
-        values, flag = placeholders_in(rank, job), options.program.local_rank_arg
-        rank = rank._replace(folder=options.folders.rank_dir and fill(options.folders.rank_dir, values))
-        env = variables(Subject(rank, job, options, observed.host.topology, observed.env, notes), providers)
-        passed = [f"{flag}={env['LOCAL_RANK']}"] if flag and target.program and not plan.following else []
-        arguments = fill_words(target.arguments, values) if options.program.expand else target.arguments
-        is_wrapped = not rank.helper and rank.rank in (options.program.wrap_ranks or [rank.rank])
-        wrapper = fill_words(target.wrapper, values) if is_wrapped else []
-        argv = (*wrapper, *target.program, *passed, *arguments)
-        return rank._replace(env=env, argv=argv, own=tuple(dict(options.program.env)))
-
-    ranks, helpers = tuple(map(completed, plan.ranks)), tuple(map(completed, plan.helpers))
-    return plan._replace(ranks=ranks, helpers=helpers, messages=tuple(notes))
+    host, target = observed.host, observed.target
+    recipe = Recipe(observed.options, host.topology, job, host.task, target.program, target.arguments, target.wrapper)
+    return completed_plan(plan, recipe, observed.env)

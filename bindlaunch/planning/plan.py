@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bindlaunch.context.hostlist import hosts
 from bindlaunch.context.model import Job, Task
+from bindlaunch.environment.commands import helpers_of
 from bindlaunch.environment.placeholders import fill, placeholders
 from bindlaunch.errors import counted
 from bindlaunch.notes import Notes
@@ -14,7 +15,7 @@ from bindlaunch.planning.launch import Launch, followed, with_commands
 from bindlaunch.planning.master import place_in_step
 from bindlaunch.planning.observe import Observed
 from bindlaunch.policies.devices import job_devices
-from bindlaunch.policies.plan import Memory, Plan, RankPlan
+from bindlaunch.policies.plan import Plan, RankPlan
 from bindlaunch.policies.planner import place_node
 from bindlaunch.policies.slots import Packing, plan_slots
 from bindlaunch.policies.tasks import place_task, with_step_cpus
@@ -101,22 +102,7 @@ def _placed(observed: Observed, job: Job, ranks: list[RankPlan], notes: Notes) -
         job.nnodes,
         options.placement.binder,
         tuple(notes),
-        helpers=_helpers(observed, ranks),
+        helpers=helpers_of(ranks, options),
         files=((table.real_path, table.unwritten_text),) if table and table.unwritten_text else (),
         stage=options.folders.stage,
     )
-
-
-def renumbered(launch: Launch, job: Job) -> Plan:
-    """Return the plan of the same placed ranks, as members of this job."""
-    ranks = [rank._replace(rank=job.ranks[rank.local_rank]) for rank in launch.plan.ranks]
-    plan = launch.plan._replace(ranks=tuple(ranks), world_size=job.world_size, nnodes=job.nnodes)
-    return with_commands(plan._replace(helpers=_helpers(launch.observed, ranks)), launch.observed, job)
-
-
-def _helpers(observed: Observed, ranks: list[RankPlan]) -> tuple[RankPlan, ...]:
-    """MindSpore's scheduler mostly sleeps, so it gets no CPUs of its own."""
-    if not observed.options.ascend.msrun or ranks[0].rank:
-        return ()
-    cpus = tuple(sorted({cpu for rank in ranks for cpu in rank.cpus}))
-    return (ranks[0]._replace(helper="scheduler", cpus=cpus, memory=Memory()),)

@@ -8,12 +8,12 @@ import sys
 from bindlaunch import userfile
 from bindlaunch.context.model import Master
 from bindlaunch.errors import LaunchError
-from bindlaunch.launch.process.binding import feasible
 from bindlaunch.notes import Notes
 from bindlaunch.planning.launch import Launch, with_commands
 from bindlaunch.planning.master import no_master
 from bindlaunch.planning.network import claimed, resolved
 from bindlaunch.policies.plan import Plan
+from bindlaunch.system.binding import feasible
 
 AGREEMENT_TIMEOUT_S = 300
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Optional
 
 from bindlaunch.errors import InputError, LaunchError
-from bindlaunch.launch.obstacles import absolute
-from bindlaunch.launch.process.programs import NOT_EXECUTABLE, NOT_FOUND, candidates, find_program, is_program
 from bindlaunch.options.launch import Folders, LaunchOptions, Program
+from bindlaunch.system.programs import NOT_EXECUTABLE, NOT_FOUND, candidates, find_program, is_program
+from bindlaunch.userfile import absolute
 
 SCRIPT_ENDINGS = (".py", ".pyc", ".pyz")
 TYPESET_DASHES = ("\u2013", "\u2014", "\u2212")  # en, em, minus
@@ -90,7 +90,7 @@ class _Paths:
         self.missing: Optional[LaunchError] = None
         self._staged: dict[str, str] = {}
         if folders.stage:
-            from bindlaunch.launch.output.rankdir import staged_files  # with shutil and glob
+            from bindlaunch.system.rankdir import staged_files  # with shutil and glob
 
             self._staged = staged_files(folders.stage)
 

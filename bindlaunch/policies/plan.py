@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, Optional, Union
 
+from bindlaunch.context.model import Job, Task
 from bindlaunch.masking import masked_variables, masked_words, secret_values
 from bindlaunch.notes import Message
 from bindlaunch.options.launch import LaunchOptions
@@ -68,6 +69,25 @@ class Following(NamedTuple):
     options: LaunchOptions
 
 
+class Recipe(NamedTuple):
+    """What the ranks' commands are made from, so that they can be made again with other numbers."""
+
+    options: LaunchOptions
+    topology: Topology
+    job: Job
+    task: Optional[Task]  # what another launcher has made of us
+    program: tuple[str, ...]
+    arguments: tuple[str, ...]
+    wrapper: tuple[str, ...]
+
+    def __repr__(self) -> str:
+        return "Recipe(...)"
+
+    def __eq__(self, other: object) -> bool:
+        """Plans that come to the same are equal, however they were made."""
+        return isinstance(other, Recipe)
+
+
 class Plan(NamedTuple):
     ranks: tuple[RankPlan, ...]
     world_size: int
@@ -78,6 +98,7 @@ class Plan(NamedTuple):
     files: tuple[tuple[str, str], ...] = ()  # the path and text of each that has to be written before it starts
     stage: tuple[str, ...] = ()  # the patterns of the files to copy into each rank's folder
     following: Optional[Following] = None
+    recipe: Optional[Recipe] = None
 
     @property
     def warnings(self) -> tuple[str, ...]:

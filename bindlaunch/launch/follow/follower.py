@@ -19,12 +19,12 @@ from bindlaunch.launch.follow.hook import sitecustomize as hook
 from bindlaunch.launch.follow.places import Places, Signs
 from bindlaunch.launch.follow.wire import MOST_BYTES, WHO, fields_of, listing
 from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.process import kernel
-from bindlaunch.launch.process.binding import bind_threads
 from bindlaunch.launch.process.worker import Worker
 from bindlaunch.messages import encoded
 from bindlaunch.notes import Message, warning
 from bindlaunch.policies.plan import Following, RankPlan
+from bindlaunch.system import kernel
+from bindlaunch.system.binding import bind_threads
 
 FIRST_LOOK_S, RAREST_LOOK_S = 0.5, 30.0
 FIRST_DRIVER_LOOK_S = 2.0  # asking a driver can cost a second, and no worker has opened a device sooner

@@ -19,11 +19,11 @@ from bindlaunch.launch.join.letters import Letter
 from bindlaunch.launch.join.link import HELPER, Link, start_helper
 from bindlaunch.launch.join.meeting import Meeting
 from bindlaunch.launch.join.member import MemberDecisions, MemberState
-from bindlaunch.launch.output.rankdir import prepare_folders
 from bindlaunch.launch.supervise import actions, events
 from bindlaunch.launch.supervise.supervisor import Supervisor
 from bindlaunch.masking import without_secrets
 from bindlaunch.notes import warning
+from bindlaunch.system.rankdir import prepare_folders
 
 LINGER_S = 3.0  # for the others to fetch the verdict from our store
 

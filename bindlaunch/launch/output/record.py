@@ -10,13 +10,13 @@ from typing import Any
 from bindlaunch import processes, userfile
 from bindlaunch.errors import InputError
 from bindlaunch.job.cause import Ending
-from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.output.writer import Output
 from bindlaunch.launch.process.status import signal_name
 from bindlaunch.launch.process.worker import Worker
 from bindlaunch.notes import Message
 from bindlaunch.policies.document import plan_document
 from bindlaunch.policies.plan import Plan, RankPlan
+from bindlaunch.userfile import absolute
 
 FORMAT = 1
 DUMP_VARIABLES = ("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")

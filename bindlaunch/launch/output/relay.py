@@ -56,7 +56,7 @@ class Relay:
             if folder := self.routes.log_folder(rank, attempt):
                 os.makedirs(folder, exist_ok=True)
             if rank.folder and not rank.helper:
-                from bindlaunch.launch.output.rankdir import write_environment  # it brings shutil
+                from bindlaunch.system.rankdir import write_environment  # it brings shutil
 
                 write_environment(rank.folder, env)
         except OSError as error:

@@ -6,10 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from bindlaunch.options.supervision import STDERR, STDOUT, Supervision
+from bindlaunch.options.supervision import RANK_LOG, STDERR, STDOUT, Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
 
-RANK_LOG = "log.txt"
 STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
 TORCHRUN_PREFIX = "[${role_name}${local_rank}]:"
 

@@ -11,13 +11,13 @@ from typing import NoReturn
 
 from bindlaunch import processes
 from bindlaunch.errors import LaunchError
-from bindlaunch.launch.obstacles import absolute
-from bindlaunch.launch.process.binding import binding_calls
-from bindlaunch.launch.process.programs import NOT_EXECUTABLE, NOT_FOUND, find_program
 from bindlaunch.messages import encoded
 from bindlaunch.options.placement import Binder
 from bindlaunch.policies.binders import binder_words
 from bindlaunch.policies.plan import RankPlan
+from bindlaunch.system.binding import binding_calls
+from bindlaunch.system.programs import NOT_EXECUTABLE, NOT_FOUND, find_program
+from bindlaunch.userfile import absolute
 
 
 def inherited_environment() -> dict[str, str]:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from bindlaunch.errors import REFUSED, LaunchError
 from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.command import RankCommand, restore_signals
 from bindlaunch.messages import encoded
+from bindlaunch.system import kernel
 
 COMPLAINT_BYTES = 1024
 

@@ -13,8 +13,8 @@ import time
 
 from bindlaunch.errors import InputError
 from bindlaunch.job.stacks import Stack
-from bindlaunch.launch.process.programs import find_program
 from bindlaunch.launch.stacks import proxy
+from bindlaunch.system.programs import find_program
 
 LIMIT_S = 12.0  # it reads all of libpython, which may lie on a slow file system
 FORK_FRAME = "_bootstrap (multiprocessing/process.py:"  # what lies beyond it is the parent's past

@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from bindlaunch.errors import REFUSED, BindlaunchError
 from bindlaunch.launch.obstacles import system_limits
-from bindlaunch.launch.output.routes import RANK_LOG
 from bindlaunch.launch.process.status import exit_status
 from bindlaunch.launch.supervise.launcher import redirect
 from bindlaunch.messages import say
+from bindlaunch.options.supervision import RANK_LOG
 from bindlaunch.policies.plan import Plan
 from bindlaunch.userfile import os_errors
 

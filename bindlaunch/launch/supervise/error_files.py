@@ -6,9 +6,9 @@ import contextlib
 import os
 
 from bindlaunch.control.verdict import MESSAGE_LINES
-from bindlaunch.launch.obstacles import absolute
 from bindlaunch.launch.output.text import LINE_WIDTH
 from bindlaunch.policies.plan import RankPlan
+from bindlaunch.userfile import absolute
 
 MAX_BYTES = 1 << 20
 

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, NoReturn
 from bindlaunch import processes
 from bindlaunch.errors import REFUSED, LaunchError
 from bindlaunch.launch.obstacles import system_limits
-from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.limits import raise_limits
 from bindlaunch.launch.process.signalling import KILL_ROUND_S, KILL_WAIT_S, signal_each, stuck_report
 from bindlaunch.launch.process.status import exit_status, signal_name
@@ -28,6 +27,7 @@ from bindlaunch.launch.supervise.supervisor import Supervisor
 from bindlaunch.messages import say
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Plan
+from bindlaunch.system import kernel
 
 if TYPE_CHECKING:
     from bindlaunch.launch.output.record import Record

@@ -19,10 +19,10 @@ from bindlaunch.control.verdict import judge
 from bindlaunch.job.cause import Cause, Ending
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.writer import Output
-from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.signalling import signal_groups
 from bindlaunch.launch.process.worker import Worker
 from bindlaunch.options.supervision import TIMED_OUT
+from bindlaunch.system import kernel
 
 if TYPE_CHECKING:
     from bindlaunch.job.stacks import RankView

@@ -21,7 +21,6 @@ from typing import NamedTuple
 
 from bindlaunch import processes
 from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.command import inherited_environment
 from bindlaunch.launch.process.limits import lowering_calls
 from bindlaunch.launch.process.signalling import KILL_ROUND_S, signal_each
@@ -33,6 +32,7 @@ from bindlaunch.launch.warm.parents import Parent, Parents, as_latin1
 from bindlaunch.messages import say
 from bindlaunch.options.supervision import Supervision, Warm
 from bindlaunch.policies.plan import Plan
+from bindlaunch.system import kernel
 
 HOME = __file__[: -len(f"/{__name__}.py")]
 RESUME = f"""import gc, sys

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from bindlaunch import processes
 from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.process import kernel
 from bindlaunch.launch.supervise.events import Event, LauncherGone, Signalled
 from bindlaunch.launch.supervise.state import JOB_CONTROL
+from bindlaunch.system import kernel
 
 # `pkill` and `timeout` reach us twice for one signal, and Slurm may signal the whole tree.
 SAME_SIGNAL_S = 0.05

@@ -20,7 +20,6 @@ from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.obstacles import system_limits
 from bindlaunch.launch.output.debugger import with_debugger
 from bindlaunch.launch.output.writer import Output
-from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.command import RankCommand, inherited_environment
 from bindlaunch.launch.process.fork import Forker
 from bindlaunch.launch.process.limits import lowering_calls
@@ -36,6 +35,7 @@ from bindlaunch.launch.supervise.signals import Listener, heeded
 from bindlaunch.launch.supervise.state import RELAYED, STOPPING, JobState
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
+from bindlaunch.system import kernel
 
 if TYPE_CHECKING:
     from bindlaunch.launch.output.record import Record

@@ -15,7 +15,6 @@ from bindlaunch.environment.supervision import attempt_variables
 from bindlaunch.errors import REFUSED, abridged, counted
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.debugger import with_debugger
-from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.command import RankCommand, restore_signals
 from bindlaunch.launch.warm.kinds import Kind, kind_of, varying
 from bindlaunch.launch.warm.parent.protocol import ORDERS, Document, receive, send
@@ -23,6 +22,7 @@ from bindlaunch.messages import encoded
 from bindlaunch.notes import Message, remark, warning
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Memory, Plan, RankPlan
+from bindlaunch.system import kernel
 
 BOOT = os.path.join(os.path.dirname(__file__), "parent", "boot.py")
 MOST_PARENTS = 8

@@ -9,13 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from bindlaunch.errors import REFUSED, LaunchError
 from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.obstacles import absolute
-from bindlaunch.launch.process import kernel
 from bindlaunch.launch.process.command import RankCommand
 from bindlaunch.launch.process.fork import Forker
 from bindlaunch.launch.warm.parent.protocol import Document, send
 from bindlaunch.launch.warm.parents import FORK_PATIENCE_S, GONE, Parent, Parents, as_latin1
 from bindlaunch.python_line import python_line
+from bindlaunch.system import kernel
+from bindlaunch.userfile import absolute
 
 
 class WarmForker(Forker):

@@ -10,9 +10,9 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.errors import InputError, LaunchError, abridged
-from bindlaunch.launch.output.routes import RANK_LOG
 from bindlaunch.masking import masked_variables
 from bindlaunch.messages import say
+from bindlaunch.options.supervision import RANK_LOG
 from bindlaunch.userfile import create, draft_of, new_folder, os_errors
 
 ENVIRONMENT_LOG = "env.log"

@@ -10,12 +10,12 @@ from functools import partial
 from bindlaunch import processes
 from bindlaunch.errors import LaunchError
 from bindlaunch.idlist import format_ids
-from bindlaunch.launch.process import kernel
-from bindlaunch.launch.process.programs import find_program
 from bindlaunch.notes import warning
 from bindlaunch.options.placement import Binder
 from bindlaunch.policies.binders import binder_words
 from bindlaunch.policies.plan import Memory, Plan, RankPlan
+from bindlaunch.system import kernel
+from bindlaunch.system.programs import find_program
 
 
 def binding_calls(rank: RankPlan, binder: Binder) -> list[Callable[[], object]]:
