@@ -11,32 +11,34 @@ import contextlib
 import os
 import stat
 from collections.abc import Iterator
-from functools import cache
 
 from bindlaunch.errors import InputError, LaunchError
-from bindlaunch.messages import say
-from bindlaunch.notes import warning
 
 MIB = 1 << 20
 SMALL_FILE_BYTES = 1 << 14
 PRIVATE, SHARED = 0o600, 0o666
-# Of several readings, the lowest wins. The library's own favourite for UTF-8 with an emoji can be Windows-1252.
-ENCODINGS = {"utf_16": 0, "utf_8": 1, "cp1252": 2, "utf_16_le": 3, "utf_16_be": 3}
-MOST_CHAOS = 1.5  # above any text, however odd, and below UTF-16 that is read byte by byte
-_say_once = cache(say)
+UNREADABLE = "\ufffd"  # stands for bytes that are not Unicode
 
 
 def decode(data: bytes, path: str) -> str:
-    """Return the text, with Unix line ends."""
-    from charset_normalizer import from_bytes
+    """Return the text of a file in UTF-8 or UTF-16, with Unix line ends.
 
-    readings = from_bytes(data, cp_isolation=list(ENCODINGS), threshold=MOST_CHAOS, preemptive_behaviour=False)
-    if not readings:
-        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252", remedy="save it as UTF-8")
-    reading = min(readings, key=lambda each: ENCODINGS[each.encoding])
-    if reading.encoding == "cp1252":
-        _say_once(warning(f"{path} is not Unicode, and is read as Windows-1252", remedy="save it as UTF-8"))
-    return str(reading).lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    Nothing can tell a short file's code page, so other bytes become UNREADABLE. That does no harm in a comment, and a
+    reader refuses it in a value, with `not_unicode`.
+    """
+    from json import detect_encoding  # a plain launch reads no file
+
+    text = data.decode(detect_encoding(data), "replace").lstrip("\ufeff").rstrip("\x1a\0")
+    if "\0" in text:
+        raise InputError(f"{path} is not text in UTF-8 or UTF-16", remedy="is it the right file?")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def not_unicode(where: str) -> InputError:
+    return InputError(
+        f"{where}: this is neither UTF-8 nor UTF-16, and its code page cannot be told",
+        remedy="save the file as UTF-8, or convert it: iconv -f WINDOWS-1252 -t UTF-8 (or -f GBK, BIG5, CP1251)",
+    )
 
 
 def read_text(path: str, what: str, limit_mib: int) -> str:

@@ -7,7 +7,7 @@ python=$1
 bundle=$2
 mkdir "$bundle"
 "$python" - "$bundle" <<'END'
-import glob, importlib.metadata, os, shutil, sys, sysconfig
+import glob, os, shutil, sys, sysconfig
 import bindlaunch, click, cpuinfo, dotenv, psutil, pynvml, rich, yaml
 
 bundle, library = sys.argv[1], sysconfig.get_path("stdlib")
@@ -20,10 +20,6 @@ for shared in glob.glob(f"{sys.base_prefix}/lib/libpython3*.so*") + glob.glob(f"
 for package in (bindlaunch, click, cpuinfo, dotenv, psutil, rich, yaml):
     shutil.copytree(package.__path__[0], f"{home}/{package.__name__}")
 shutil.copy(pynvml.__file__, home)
-for file in importlib.metadata.files("charset-normalizer"):  # some of its wheels have compiled code beside the package
-    if file.suffix in (".py", ".so") and ".." not in file.parts:
-        os.makedirs(f"{home}/{file.parent}", exist_ok=True)
-        shutil.copy(file.locate(), f"{home}/{file}")
 with open(f"{home}/sitecustomize.py", "w") as file:
     file.write("""# The loader has read the library path by now, and the ranks must get the image's.
 import os, sys

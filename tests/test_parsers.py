@@ -29,6 +29,7 @@ from bindlaunch.jobs.jobfile import read_job
 from bindlaunch.jobs.sweep.arguments import arguments, shell_line
 from bindlaunch.jobs.sweep.description import describe
 from bindlaunch.jobs.yamlfile import YamlFile
+from bindlaunch.notes import Notes
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS
 from bindlaunch.planning.envfile import parse_env_file
 from bindlaunch.policies.mapfile import CPU_ARRAYS, parse_map
@@ -114,7 +115,7 @@ def test_lists_and_masks_round_trip(ids):
         (lambda text: used(source_from_xml(text, "f")), [XML.format(version="2.0")]),
         (npu_smi.parse_processes, [npu_smi_info([(0, "0", 1)])]),
         (lambda text: parse_hostfile(text, "f"), ["a slots=2 max_slots=4 # x\nuser@b.c:2\nb.c"]),
-        (lambda text: list(parse_env_file(text, "f")), ["# x\nexport A='b c'\nD = \"e\\n\" # f\nG="]),
+        (lambda text: parse_env_file(text, "f", {}, Notes()), ["export A='b c'\nD = \"$A\\n\" # f\nG=${H:-$A}"]),
         (lambda text: find_pod({"SM_HOSTS": text, "SM_CURRENT_HOST": "b"}), ['["a", "b"]']),
         (
             lambda text: find_pod({"CLUSTER_SPEC": text}),

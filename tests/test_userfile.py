@@ -1,38 +1,61 @@
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from bindlaunch.userfile import decode
-from tests.support.running import BINDLAUNCH, EXAMPLES, call, output, read, refusal, run, write
+from tests.support.running import BINDLAUNCH, EXAMPLES, ROOT, call, output, read, refusal, run, write
 from tests.support.tables import saved, table
 
 WESTERN = ["", "name: [é, b]", "n: [“a”]", "# größe, 5 µs … €", "# ±÷§¶°", "x: naïveÉ", "# coding: cp1252, é"]
 WORLDWIDE = ["# 学习率", "# скорость", "n: 🚀", "# " + "─" * 40, "\u200b\u3000a: b"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 def test_every_promised_encoding_gives_the_same_text(encoding):
     for start in ("command: python t.py\n", (EXAMPLES / "sweeps/translate.yaml").read_text()):
-        for line in WESTERN if encoding == "cp1252" else WESTERN + WORLDWIDE:
+        for line in WESTERN + WORLDWIDE:
             for text in (start + line, f"{start}{line}\n"):  # an even number of bytes could be UTF-16
                 assert decode(text.encode(encoding), "file") == text
 
 
-@pytest.mark.parametrize(
-    ("comment", "is_unicode"), [("学习率".encode("gbk"), False), ("é".encode() + b"\xff", False), ("é".encode(), True)]
-)
-def test_a_file_that_is_not_unicode_is_named_with_the_encoding_assumed(comment, is_unicode):
-    Path("g.yaml").write_bytes(b"command: python t.py # " + comment)
-    done = run("sweep", "g.yaml", "--print")
-    said = "bindlaunch: g.yaml is not Unicode, and is read as Windows-1252; save it as UTF-8\n"
-    assert (output(done), done.stderr) == ("python t.py\n", "" if is_unicode else said)
+CODE_PAGES = [("数据", "gbk"), ("許功", "big5"), ("данные", "cp1251"), ("café", "cp1252"), ("表示", "shift_jis")]
+READERS = [
+    ("sweep file --print", 'command: t.py # {note}\ndefault_parameters: {{out: "{word}"}}'),
+    ("sweep file --print", "format: 2 # {note}\ncommand: [t.py, {word}]"),
+    ("--env-file file printenv A", "B=1 # {note}\nA={word}"),
+    ("plan --hostfile file --format json --master-port 5000", "localhost # {note}\n{word}"),
+]
 
 
-def test_a_file_in_none_of_the_encodings_is_refused():
-    Path("g.yaml").write_bytes("command: python t.py # が\n".encode() + b"\xff\n")
-    assert "g.yaml is not text in UTF-8" in refusal(run("sweep", "g.yaml", "--print"))
+@pytest.mark.parametrize(("line", "form"), READERS)
+def test_another_code_page_does_no_harm_in_a_comment_and_is_refused_in_a_value(line, form):
+    Path("file").write_text(form.format(note="", word="plain"))
+    clean = run(*line.split())
+    Path("file").write_bytes(
+        form.format(note="NOTE", word="plain").encode().replace(b"NOTE", b" ".join(w.encode(e) for w, e in CODE_PAGES))
+    )
+    done = run(*line.split())
+    assert (output(done), done.stderr) == (clean.stdout, clean.stderr)
+    for word, encoding in CODE_PAGES:
+        Path("file").write_bytes(form.format(note="", word=word).encode(encoding))
+        message = refusal(run(*line.split()))
+        assert "file, line 2: this is neither UTF-8" in message and "iconv" in message
+
+
+def test_a_job_file_in_windows_1252_resumes_once_it_is_converted():
+    shutil.copytree(ROOT / "tests/stored/0.1.0", ".", dirs_exist_ok=True)
+    Path("old.yaml").write_bytes(Path("windows-1252.yaml").read_bytes().replace(b"format: 1", b"format: 2"))
+    assert "old.yaml, line 5" in refusal(run("sweep", "old.yaml", "--dir", "finished.sweep"))
+    Path("new.yaml").write_text(output(call("iconv", "-f", "WINDOWS-1252", "-t", "UTF-8", "old.yaml")))
+    assert run("sweep", "new.yaml", "--dir", "finished.sweep").returncode == 1  # one of its trials had failed
+    assert read("ran") == ""
+
+
+def test_a_file_that_is_no_text_is_refused():
+    assert "is not text in UTF-8" in refusal(run("--env-file", shutil.which("true"), "true"))
 
 
 @pytest.mark.parametrize("content", ["address_0=192.168.0.1\n", '{"status": "completed"}', "[]"])

@@ -17,7 +17,7 @@ from bindlaunch.messages import say
 from bindlaunch.notes import warning
 from bindlaunch.topology.source import LiveSource
 from bindlaunch.topology.tools import ToolError
-from bindlaunch.userfile import holds_data, read_text, replace
+from bindlaunch.userfile import UNREADABLE, holds_data, not_unicode, read_text, replace
 
 HCCN_CONF = "/etc/hccn.conf"
 TABLE_POLL_S = 0.5
@@ -28,6 +28,8 @@ def read_table(path: str, wait_s: float = 0.0) -> RankTable:
     while True:
         try:
             text = read_text(path, "rank table", MAX_TABLE_MIB)
+            if UNREADABLE in text:  # JSON has no comments
+                raise not_unicode(f"{path}, line {len(text[: text.index(UNREADABLE) + 1].splitlines())}")
             return parse_table(text, path)
         except InputError as error:
             # Once it has been seen unfinished, a file that is missing or cut short is being replaced.

@@ -6,6 +6,7 @@ import re
 
 from bindlaunch.context.model import MAX_LOCAL_RANKS
 from bindlaunch.errors import InputError, excerpt
+from bindlaunch.userfile import UNREADABLE, not_unicode
 
 MAX_HOSTFILE_MIB = 4
 LINE = re.compile(
@@ -20,6 +21,8 @@ def parse_hostfile(text: str, path: str) -> dict[str, int | None]:
     for number, line in enumerate(text.split("\n"), 1):
         if not (entry := line.partition("#")[0].strip()):
             continue
+        if UNREADABLE in entry:
+            raise not_unicode(f"{path}, line {number}")
         found = LINE.fullmatch(entry) if len(entry) < 1000 else None
         slots = found and (found["slots"] or found["short"])
         if not found or (slots and not int(slots)):

@@ -16,6 +16,7 @@ from bindlaunch.errors import BindlaunchError, InputError, excerpt, suggestion
 from bindlaunch.notes import Notes
 from bindlaunch.options.declaration import Given, Option, as_given, value_of
 from bindlaunch.options.jobs import NUMBER
+from bindlaunch.userfile import UNREADABLE, decode, not_unicode, read_bytes
 
 FORMATS = ("1", "2")  # in the first, a parameter's name in braces is text
 MAX_FILE_MIB = 1
@@ -41,7 +42,10 @@ class YamlFile:
             mark = error.problem_mark or error.context_mark
             start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
             line = mark.line + 1 if mark else 1
-            has_braces = re.search(r"\{[\w.-]+\}", "".join(text.split("\n")[line - 1 : line]))
+            source = "".join(text.split("\n")[line - 1 : line])
+            if UNREADABLE in source.partition("#")[0]:  # the second byte of a character may look like \ or ]
+                raise not_unicode(f"{path}, line {line}") from None
+            has_braces = re.search(r"\{[\w.-]+\}", source)
             remedy = "put quotes around a value with a {placeholder}" if has_braces else "correct the YAML"
             raise InputError(f"{path}, line {line}: {error.problem}{start}", remedy=remedy) from None
         except yaml.reader.ReaderError as error:
@@ -175,6 +179,8 @@ class YamlFile:
             self.fail(node, f"the tag {excerpt(node.tag)} is not supported", remedy="quote the value if it is text")
         if "\0" in node.value or re.search("[\ud800-\udfff]", node.value):
             self.fail(node, "a program's arguments cannot hold this character", remedy="remove it")
+        if UNREADABLE in node.value:
+            raise not_unicode(f"{self.path}, line {node.start_mark.line + 1}")
         self._visited += len(node.value) // 100
         return str(node.value)
 
@@ -184,6 +190,17 @@ class YamlFile:
             self.fail(
                 node, f"with its aliases spelled out, the file has more than {MAX_VALUES} values", remedy="use ranges"
             )
+
+
+def read_yaml(path: str, what: str) -> YamlFile:
+    data = read_bytes(path, what, MAX_FILE_MIB)
+    text = decode(data, path)
+    if not (UNREADABLE in text and re.search(rb"(?m)^format: *[\"']?1\b", data)):
+        return YamlFile(text, path)
+    # Format 1 was released with this meaning, on which the ids of stored trials depend.
+    file = YamlFile(decode(data.decode("cp1252", "replace").encode(), path), path)
+    file.warnings.warn(f"{path} is not Unicode, which in format 1 means Windows-1252", remedy="save it as UTF-8")
+    return file
 
 
 def lone_placeholder(node: Node) -> str | None:

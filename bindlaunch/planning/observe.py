@@ -48,7 +48,8 @@ def observe(options: LaunchOptions, words: Sequence[str], host: Host) -> Observe
     options = settled(options, env)
     if options.placement.best_devices:
         host = host._replace(topology=linked(host.topology, options.machine))
-    options = options._replace(placement=_with_maps(options.placement), program=_with_env_files(options.program))
+    program = _with_env_files(options.program, env, notes)
+    options = options._replace(placement=_with_maps(options.placement), program=program)
     target = find_target(words, options, env)
     if not (options.program.framework or is_a_launcher(words, options)):
         warn_of_bypassed_configuration(target, env, notes)
@@ -65,12 +66,12 @@ def _table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> Option
     return None
 
 
-def _with_env_files(program: Program) -> Program:
+def _with_env_files(program: Program, env: Mapping[str, str], notes: Notes) -> Program:
     if not program.env_file:
         return program
-    from bindlaunch.planning.envfile import read_env_file  # it brings dotenv
+    from bindlaunch.planning.envfile import read_env_files  # it brings dotenv
 
-    return program._replace(env=(*(pair for path in program.env_file for pair in read_env_file(path)), *program.env))
+    return program._replace(env=(*read_env_files(program.env_file, env, notes).items(), *program.env))
 
 
 def _with_maps(placement: Placement) -> Placement:

@@ -6,7 +6,7 @@ import pytest
 
 import bindlaunch
 from tests.support.machines import four_gpus
-from tests.support.running import lines, output, planned, read, refusal, run, write
+from tests.support.running import call, lines, output, planned, read, refusal, run, write
 
 TWO = ("--vendor", "none", "--nproc-per-node", 2)
 
@@ -20,10 +20,33 @@ def test_a_variable_is_filled_in_wins_over_ours_and_meets_no_shell():
 
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_a_file_of_variables_as_users_save_it(encoding, end):
-    text = ["# keys", "", "export A='x y'", "B = ${HOME}/é # why", 'C="{rank}"', "D=file"]
+    text = ["# keys", "", "export A='x y'", "B = ${OUTER}/é # why", 'C="{rank}"', "D=file"]
     Path("job.env").write_bytes(end.join(text).encode(encoding))
-    env = planned(*TWO, "--env", "D=typed", "--env-file", "job.env")["ranks"][1]["env"]
-    assert [env[name] for name in "ABCD"] == ["x y", "${HOME}/é", "1", "typed"]
+    done = run(*TWO, "--env", "D=typed", "--env-file", "job.env", "sh", "-c", 'echo "$A|$B|$C|$D"', env={"OUTER": "o"})
+    assert lines(done) == [f"x y|o/é|{rank}|typed" for rank in (0, 1)]
+
+
+def test_a_file_of_variables_is_expanded_as_a_shell_would():
+    write("first.env", "A=$OUTER:$A/bin\nEMPTY=")
+    write(
+        "second.env",
+        r"""
+        B="${A}x $A.y"
+        C='$A ${A}'
+        D=${EMPTY:-${OUTER}/d}${A:-no}
+        E=/lib${OUTER:+:$OUTER}${UNSET:+:$UNSET}
+        F="\$A costs 5$"
+        """,
+    )
+    env = {"OUTER": "$EMPTY", "A": "a"}
+    done = run("--env-file", "first.env", "--env-file", "second.env", "printenv", *"ABCDEF", env=env)
+    by_shell = call("sh", "-ac", ". ./first.env; . ./second.env; printenv A B C D E F", env=env)
+    assert (output(done), done.stderr) == (output(by_shell), "")
+
+
+def test_a_dollar_that_names_no_variable_is_said_without_the_value():
+    done = run("--env-file", write("job.env", "NEW=$NEW:x\nPASSWORD=pa$sword"), "true")
+    assert done.stderr.count("is not set") == 1 and "line 2" in done.stderr and "sword" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -46,7 +69,18 @@ def test_a_value_that_the_locale_cannot_spell_arrives_as_utf_8(line):
     assert (done.returncode, Path("seen").read_bytes()) == (0, "é".encode())
 
 
-@pytest.mark.parametrize("line", ["s3cret", "A='s3cret", "my key=s3cret", "A=s3cret" + "x" * 100_000])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "s3cret",
+        "A='s3cret",
+        "my key=s3cret",
+        "A=${s3cret%x}",
+        "A=s3cret" + "$PATH" * 100_000,
+        "A=s3cret" + "x" * 100_000,
+    ],
+    ids=lambda line: line[:12],
+)
 def test_a_bad_line_is_named_and_not_shown(line):
     write("job.env", f"A=1\n\n{line}\n")
     message = refusal(run("--env-file", "job.env", "true"))

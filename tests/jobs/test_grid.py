@@ -129,7 +129,7 @@ def test_aliases_work_and_ones_that_explode_are_refused():
             printed(text)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_editors_save_it(encoding):
     text = (
         "---\r\nhyperparameters:\r\n\tname:\t[é, b]\t# two\r\ndefault_parameters:\r\n"

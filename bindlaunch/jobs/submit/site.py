@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 
-from bindlaunch.jobs.yamlfile import MAX_FILE_MIB, YamlFile
+from bindlaunch.jobs.yamlfile import read_yaml
 from bindlaunch.messages import say
 from bindlaunch.options.declaration import Given, among, given_by, without
 from bindlaunch.options.jobs import SLURM_OPTIONS, Slurm
-from bindlaunch.userfile import read_text
 
 DEVICE_OPTIONS = given_by(Slurm(gpus="any", gres="any"))  # either replaces both
 
@@ -20,7 +19,7 @@ def site_defaults(env: Mapping[str, str]) -> Given:
     path = env.get("BINDLAUNCH_SITE") or next(filter(os.path.exists, usual), None)
     if not path:
         return {}
-    file = YamlFile(read_text(path, "site file", MAX_FILE_MIB), path)
+    file = read_yaml(path, "site file")
     for warning in file.warnings:
         say(warning)
     return file.options(file.sections(["slurm"]).get("slurm"), "slurm", SLURM_OPTIONS)

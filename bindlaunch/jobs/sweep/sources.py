@@ -14,11 +14,10 @@ from bindlaunch.jobs.sweep.arguments import arguments
 from bindlaunch.jobs.sweep.description import Sweep, describe
 from bindlaunch.jobs.sweep.history import recalled
 from bindlaunch.jobs.variables import PLACEHOLDER, no_such_variable
-from bindlaunch.jobs.yamlfile import MAX_FILE_MIB, YamlFile
+from bindlaunch.jobs.yamlfile import read_yaml
 from bindlaunch.messages import say
 from bindlaunch.options.declaration import Given
 from bindlaunch.options.jobs import Source
-from bindlaunch.userfile import read_text
 
 GENERATOR_COMMAND, GENERATOR_JOB_NAME = "deepspeed run_pretraining.py", "bert_large_experiment"
 
@@ -61,7 +60,7 @@ def _read(path: str, target: list[str], changes: Mapping[str, str]) -> tuple[Job
             f"{path} is a script, and no job file",
             remedy="put the job file first, or --multirun if the grid is in Hydra's overrides",
         )
-    document = YamlFile(read_text(path, "job file", MAX_FILE_MIB), path) if path else None
+    document = read_yaml(path, "job file") if path else None
     keys = document.pairs(document.root, "the file") if document else {}
     if document and "hydra" not in keys and "parameters" not in keys:
         return read_job(document, changes), target
