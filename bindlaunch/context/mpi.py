@@ -40,7 +40,10 @@ PINNING_TOOLS = ("taskset", "numactl", "hwloc-bind")
 
 
 def read(process: Process) -> list[Task]:
-    return [task for flavour in FLAVOURS if (task := _read(flavour, process))]
+    # Slurm's mpi/cray_shasta sets the variables of PALS too, and gives its job and step as the application's id.
+    step = f"{process.env.get('SLURM_JOB_ID')}.{process.env.get('SLURM_STEP_ID')}"
+    tasks = (_read(flavour, process) for flavour in FLAVOURS)
+    return [task for task in tasks if task and (task.launcher, task.job_key) != ("PALS", step)]
 
 
 def _read(flavour: Flavour, process: Process) -> Optional[Task]:

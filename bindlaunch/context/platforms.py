@@ -28,8 +28,12 @@ def _listed(env: Env, name: str) -> list[str]:
 
 
 def _sagemaker(env: Env) -> Pod:
-    hosts = [str(host) for host in _json(env, "SM_HOSTS")]
-    own = env.get("SM_CURRENT_HOST")
+    """In a cluster of several instance groups, only the distribution's hosts train. The others serve data."""
+    training = _json(env, "SM_TRAINING_ENV").get("distribution_hosts") if env.get("SM_TRAINING_ENV") else None
+    everyone, own = [str(host) for host in _json(env, "SM_HOSTS")], env.get("SM_CURRENT_HOST")
+    hosts = [str(host) for host in training or everyone]
+    if own in everyone and own not in hosts:
+        return Pod(1, 0)
     return Pod(len(hosts), hosts.index(own) if own in hosts else None, hosts)
 
 

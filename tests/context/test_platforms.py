@@ -57,6 +57,16 @@ def test_a_pod_finds_its_place_unless_told_to_run_alone(platform):
     assert place("--standalone", env=env)[:3] == ([0, 1], 2, "127.0.0.1")
 
 
+def test_only_sagemakers_training_hosts_are_nodes():
+    def on(host, training):
+        hosts = {"SM_HOSTS": '["data","b","a"]', "SM_TRAINING_ENV": json.dumps({"distribution_hosts": training})}
+        return place(env={**hosts, "SM_CURRENT_HOST": host})[:3]
+
+    assert on("b", ["a", "b"]) == ([2, 3], 4, "a")
+    assert on("data", ["a", "b"]) == ([0, 1], 2, "127.0.0.1")
+    assert on("b", []) == ([2, 3], 6, "data")
+
+
 def test_what_is_typed_wins():
     assert place("--nnodes", 1, env=BY_RANK)[:2] == ([0, 1], 2)
     assert place("--node-rank", 2, "--master-addr", "other", env=BY_RANK)[:3] == ([4, 5], 6, "other")

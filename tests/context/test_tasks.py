@@ -75,6 +75,13 @@ def test_the_local_size_of_an_uneven_step_is_its_layouts_and_not_the_request():
     assert not task({**STEP, "SLURM_STEP_TASKS_PER_NODE": "4,1", "SLURM_LOCALID": "0"}).alone_on_its_node
 
 
+def test_slurms_plugin_for_cray_is_slurm_even_where_no_parent_can_be_seen():
+    pals = {"PALS_RANKID": "3", "PALS_LOCAL_RANKID": "1", "PMI_SIZE": "5", "PMI_LOCAL_SIZE": "2"}
+    in_a_container = {**STEP, **pals, "SLURM_TASK_PID": "4711"}
+    assert task({**in_a_container, "PALS_APID": "7.2"}).host_list == "n[08-09]"
+    assert task({**in_a_container, "PALS_APID": "5f0c-4e1b"}).launcher == "PALS"
+
+
 def test_the_innermost_launcher_wins_in_either_order():
     both = {**TORCHRUN, **OPEN_MPI}
     assert task(both, "0", ("mpirun", TORCHRUN, "0"), ("torchrun", {}, "0")).launcher == "mpirun"
