@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bindlaunch.masking import masked_text
 from bindlaunch.notes import Message
 
 REFUSED = 125
@@ -46,7 +47,7 @@ class LaunchError(BindlaunchError):
 
 def excerpt(value: object, limit: int = 60) -> str:
     """Quote a piece of input for a message, however long it is."""
-    text = str(value)
+    text = masked_text(str(value)[: 10 * limit])
     return repr(text if len(text) <= limit else text[:limit] + "...")
 
 

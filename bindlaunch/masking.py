@@ -20,7 +20,11 @@ SECRET_PARTS = (
     *("CONNECTIONSTRING", "CONNECTION_STRING", "KEY_", "KEYS_"),
     *("_PASS_", "_PWD_", "_AK_", "_SK_", "_PAT_", "_DSN_", "_SIG_", "_SIGNATURE_"),
 )
-HARMLESS_PARTS = ("TOKENIZER", "TOKENS_", "AUTHOR_")
+HARMLESS_PARTS = (
+    *("TOKENIZER", "TOKENS_", "TOKEN_ID", "TOKEN_LEN", "AUTHOR_"),
+    *(f"_{kind}_TOKEN" for kind in ("PAD", "BOS", "EOS", "UNK", "MASK", "PER")),
+    *(f"_{kind}_KEY" for kind in ("INPUT", "OUTPUT", "LABEL", "TEXT", "PROMPT", "JSON", "METRIC", "SORT")),
+)
 PATH = r"\.{0,2}/[a-z0-9_.-]+(/|$)"  # a key in Base64 may begin with a slash too, but soon has a capital
 PASSWORD_IN_URL = r"(?<=://)\S+(?=@)|^[^\s:/]+:(?!//)\S+(?=@)"
 # NAME=, "name":, Name: and --name, each with the blanks that follow. An exception's type names no secret.
@@ -38,18 +42,16 @@ def is_secret_name(name: str) -> bool:
 def secret_values(env: Mapping[str, str], own: Collection[str] = (), words: Sequence[str] = ()) -> tuple[str, ...]:
     """Return the values to mask wherever they turn up, for a process with these variables and arguments.
 
-    `own` names the variables that the user set. They count whatever they are called, unless they hold a path, without
-    which an error about a file would say nothing.
+    `own` names the variables that the user set, which count whatever they are called. A path does not count, since an
+    error about a file would say nothing without it.
     """
-    values = {
-        value for name, value in env.items() if is_secret_name(name) or (name in own and not re.match(PATH, value))
-    }
+    values = {value for name, value in env.items() if name in own or is_secret_name(name)}
     values.update(word[start:end] for word, spans in _spans_in_words(words) for start, end in spans)
     values.update(value[start:end] for value in env.values() for start, end in _passwords(value))
     # An exception may quote one line of a key, or the password of a URL without its user.
     values.update([line.strip() for value in values for line in value.splitlines()])
     values.update([value.partition(":")[2] for value in values if value.count(":") == 1 and "/" not in value])
-    return tuple(sorted(value for value in values if len(value) >= SHORTEST_SECRET))
+    return tuple(sorted(value for value in values if len(value) >= SHORTEST_SECRET and not re.match(PATH, value)))
 
 
 def masked_text(text: str, secrets: Iterable[str] = ()) -> str:

@@ -31,7 +31,9 @@ def test_every_value_of_our_own_env_option_is_masked():
 
 
 def test_a_command_line_without_secrets_stays():
-    words = shlex.split("t.py --max_tokens 5 --tokenizer gpt2 --use_auth_token --author me token x me@host:/a b=1")
+    words = shlex.split(
+        "t.py --max_tokens 5 --pad_token x --input_key y --use_auth_token --author me token x me@host:/a b=1"
+    )
     assert masked_words(words) == words
 
 

@@ -17,6 +17,7 @@ from bindlaunch.jobs.comparison import Verdict, judge, runs_needed
 from bindlaunch.jobs.metrics import as_number, last_match
 from bindlaunch.jobs.progress import Progress
 from bindlaunch.launch.supervise.launcher import Launcher
+from bindlaunch.masking import masked_arguments, masked_text, secret_values
 from bindlaunch.messages import say
 from bindlaunch.options.declaration import (
     Given,
@@ -127,7 +128,10 @@ class Tuner:
             if launcher.stop_signal or (not ended[pid] and value is not None and math.isfinite(value)):
                 return value or 0.0
             log.seek(max(0, os.path.getsize(log.name) - 2000))
-            ending = "".join(f"\n  | {line}" for line in log.read().decode(errors="replace").splitlines()[-10:])
+            said = log.read().decode(errors="replace")
+        rank = launch.plan.ranks[0]
+        said = masked_text(said, secret_values({**os.environ, **rank.env}, rank.own, rank.argv))
+        ending = "".join(f"\n  | {line}" for line in said.splitlines()[-10:])
         if ended[pid]:
             raise LaunchError(f"the run with {name} failed with status {ended[pid]}{ending}", ended[pid])
         found = f"gives {excerpt(text)}, which is not a finite number" if text else "matches nothing in the output"
@@ -144,7 +148,7 @@ def _with_whole_lines(supervision: Supervision, rank_count: int) -> Supervision:
 
 
 def _name(setting: Given) -> str:
-    return shlex.join(as_words(setting)) or DEFAULTS
+    return shlex.join(masked_arguments(as_words(setting))) or DEFAULTS
 
 
 def tune_report(samples: Mapping[str, Sequence[float]], method: Method, style: TableOrJson) -> str:

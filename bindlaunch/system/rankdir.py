@@ -7,6 +7,7 @@ import glob
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.errors import InputError, LaunchError, abridged
@@ -123,16 +124,48 @@ def _renew(folder: str, files: Mapping[str, str]) -> set[str]:
     stamps = {**{name: stamp for name, stamp in kept.items() if name in files}, **dict.fromkeys(fresh, "")}
     for name, source in fresh.items():
         target = os.path.join(folder, name)
-        os.makedirs(os.path.dirname(target), exist_ok=True)
+        _make_parents(name, source, folder)
         if os.path.isfile(source):
             with draft_of(target) as draft:  # the next run would take half a copy for the ranks' work
-                shutil.copy2(source, draft)
+                os.close(create(draft, private=True))
+                shutil.copyfile(source, draft)
+                status = os.stat(source)
+                os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns))
+                os.chmod(draft, _mode_of_copy(source, name, folder))
         elif os.path.islink(source):  # to a data set, or to nothing
             os.symlink(os.path.realpath(source), target)
         stamps[name] = _stamp(target)
     with open(listing, "wb") as file:
         file.write(os.fsencode("\0".join(f"{stamp} {name}" for name, stamp in stamps.items())))
     return kept.keys() & files.keys()
+
+
+def _make_parents(name: str, source: str, folder: str) -> None:
+    """Give `folder` the folders above `name`, with the modes of those above `source`. None is ever widened."""
+    if not (parent := os.path.dirname(name)):
+        return
+    original, path = os.path.dirname(source), os.path.join(folder, parent)
+    _make_parents(parent, original, folder)
+    mode = _mode_of_copy(original, parent, folder) | stat.S_IRWXU  # we must be able to fill it
+    try:
+        os.mkdir(path, stat.S_IRWXU)
+        os.chmod(path, mode | os.stat(path).st_mode & stat.S_ISGID)
+    except FileExistsError:
+        if (old := os.stat(path)).st_mode & 0o777 & ~mode and old.st_uid == os.geteuid():
+            os.chmod(path, old.st_mode & (mode | stat.S_ISGID))
+
+
+def _mode_of_copy(source: str, name: str, folder: str) -> int:
+    """Return the source's mode, less the rights of those whom a folder keeps out that is not copied with it."""
+    mode = stat.S_IMODE(os.stat(source).st_mode)
+    if "/" in name and not os.path.islink(source):
+        return mode
+    above, destination = os.path.dirname(os.path.realpath(source)), os.path.realpath(folder)
+    while os.path.commonpath([above, destination]) != above:
+        if not (entry := os.stat(above).st_mode) & stat.S_IXOTH:
+            mode &= ~(stat.S_IRWXO if entry & stat.S_IXGRP else stat.S_IRWXO | stat.S_IRWXG)
+        above = os.path.dirname(above)
+    return mode
 
 
 def _stamp(path: str) -> str:
@@ -147,7 +180,7 @@ def _move_aside(folder: str, names: set[str]) -> None:
     for name in sorted(names):
         if os.path.lexists(path := os.path.join(folder, name)):
             aside = aside or new_folder(os.path.join(folder, "earlier", "run"))
-            os.makedirs(os.path.dirname(os.path.join(aside, name)), exist_ok=True)
+            _make_parents(name, path, aside)
             os.rename(path, os.path.join(aside, name))
 
 

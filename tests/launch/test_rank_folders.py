@@ -66,6 +66,23 @@ def test_a_rerun_leaves_checkpoints_and_moves_logs_and_staged_files_aside():
     assert not list(Path().glob("LOG*/LOG*"))
 
 
+def test_a_staged_copy_is_as_private_as_its_source_and_so_is_an_earlier_one():
+    def modes(folder):
+        names = ("keys", "keys/a", "src", "src/own", "src/own/b", "c")
+        return [os.stat(f"{folder}/{name}").st_mode & 0o777 for name in names]
+
+    for name in ("keys/a", "src/own/b", "hidden/c"):
+        write(name, "text")
+    for name, mode in (("keys", 0o700), ("src", 0o555), ("src/own", 0o750), ("hidden", 0o700)):
+        os.chmod(name, mode)
+    for _ in range(2):
+        output(run(*FOLDERS, "--stage", "keys", "--stage", "src", "--stage", "hidden/*", "true", umask=0o022))
+    assert modes("LOG1") == modes("LOG1/earlier/run") == [0o700, 0o644, 0o755, 0o750, 0o644, 0o600]
+    os.chmod("src", 0o700)
+    output(run(*FOLDERS, "--stage", "src", "true"))
+    assert os.stat("LOG1/src").st_mode & 0o777 == 0o700
+
+
 def test_env_log_masks_secrets():
     env = {
         "HF_TOKEN": "hush",
