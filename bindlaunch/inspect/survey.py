@@ -44,7 +44,7 @@ def machine_facts(topology: Topology) -> Facts:
     }
     for nic in topology.nics:
         facts[f"port {nic.label}"] = (
-            f"{nic.kind} {f'{nic.gbps:g} Gb/s' if nic.gbps else 'up'}" if nic.active else "down"
+            f"{nic.kind} {f'{nic.gbps:g} Gb/s' if nic.gbps else 'up'}" if nic.active else nic.obstacle
         )
     return {name: str(value) for name, value in facts.items() if value != ""}
 

@@ -92,7 +92,7 @@ def _thing_text(thing: Device | Nic) -> str:
         facts = [f"{thing.vendor} {thing.index}", thing.location.pci, thing.model, physical]
     else:
         rate = f"{thing.gbps:g} Gb/s" if thing.gbps and thing.active else None
-        facts = [thing.label, thing.location.pci, thing.kind, rate, None if thing.active else "down"]
+        facts = [thing.label, thing.location.pci, thing.kind, rate, None if thing.active else thing.obstacle]
     return "  ".join(filter(None, facts))
 
 
@@ -114,7 +114,7 @@ def machine_matrix(topology: Topology) -> str:
     origins = [(f"{device.vendor} {device.index}", device.location) for device in topology.devices]
     origins = origins or [("cores", Location(node=node)) for node in sockets]
     rows = [[name, "?" if location.node is None else location.node, *cells(location)] for name, location in origins]
-    header = ["", "NODE", *(nic.label + ("" if nic.active else "(down)") for nic in nics)]
+    header = ["", "NODE", *(nic.label + ("" if nic.active else f"({nic.obstacle})") for nic in nics)]
     legend = "each cell names the nearest thing that the two share; far: not even a socket; ?: unknown"
     none = "there is no InfiniBand, RoCE, Omni-Path, EFA or Slingshot adapter"
     return f"{table([header, *rows])}{legend if nics else none}\n{_link_matrix(topology)}"

@@ -109,7 +109,7 @@ class _Picture:
         if isinstance(thing, Device):
             lines, radius, faded = [f"{thing.vendor} {thing.index}", thing.location.pci or ""], 3, False
         else:
-            state = (f"{thing.gbps:g} Gb/s" if thing.gbps else thing.kind) if thing.active else "down"
+            state = (f"{thing.gbps:g} Gb/s" if thing.gbps else thing.kind) if thing.active else thing.obstacle
             lines, radius, faded = [thing.name if thing.port == 1 else thing.label, state], 15, not thing.active
         fill = FORBIDDEN if faded else _colour(owners)
         return tile(

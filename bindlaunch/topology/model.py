@@ -71,6 +71,12 @@ class Nic(NamedTuple):
     gbps: Optional[float]
     location: Location
     physical_function: Optional[str] = None  # the PCI address behind a virtual function
+    opens: bool = True  # a container lists all the host's adapters, but may have been given only some
+
+    @property
+    def obstacle(self) -> str:
+        """Say why a port is not active."""
+        return "down" if self.opens else "no access"
 
     @property
     def label(self) -> str:

@@ -28,7 +28,7 @@ def read_nics(source: Source, pci: PciTree) -> tuple[Nic, ...]:
                 source.read(f"{folder}/ports/{port}/{file}") for file in ("state", "link_layer", "rate")
             )
             active = opens and (state or "").partition(":")[0] == ACTIVE
-            nics.append(Nic(name, port, special or _kind(name, layer), active, _gbps(rate), location, parent))
+            nics.append(Nic(name, port, special or _kind(name, layer), active, _gbps(rate), location, parent, opens))
     for number in numbered(source.names(SLINGSHOT), "cxi"):
         device = f"{SLINGSHOT}/cxi{number}/device"
         active = source.read(f"{device}/port/0/link/state") in (None, "up")

@@ -5,7 +5,7 @@ from bindlaunch.errors import PlacementError
 from bindlaunch.topology.nccl import read_settings
 from bindlaunch.topology.source import LiveSource
 from tests.support.machines import Machine, atlas, buses, cpus_of, dgx_a100, four_gpus, gpu_uuid
-from tests.support.running import write
+from tests.support.running import output, run, write
 
 CUDA = "CUDA_VISIBLE_DEVICES"
 
@@ -102,6 +102,8 @@ def test_an_unreadable_rate_does_not_rule_a_port_out_but_a_forbidden_verbs_devic
         "dev/infiniband/uverbs1": "",
     }
     assert adapters(machine.having(files), ib="near") == ["mlx5_1:1"]
+    shown = output(run("topo", "--topology", machine.having(files).write()))
+    assert "no access" in shown and "down" not in shown
 
 
 def test_a_rank_without_a_device_measures_from_its_cores():
