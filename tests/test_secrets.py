@@ -87,6 +87,16 @@ def test_tune_masks_the_output_of_a_run_that_failed():
     assert "refused *** and ***" in done.stderr and leaks(done) == {}
 
 
+def test_a_submitted_jobs_variables_reach_the_ranks_and_no_command_line():
+    write("bin/srun", '#!/bin/sh\necho "$@" > asked\nwhile [ "${1#--}" != "$1" ]; do shift; done; exec "$@"', 0o755)
+    odd = "hush-it's $HOME\n{rank}"
+    job = write("job.yaml", "command: /usr/bin/printenv SIZE ODD\nenv: {SIZE: hush-job-innocent}", 0o600)
+    output(run("submit", "--mpi", "pmix", "--env", f"ODD={odd}", job))
+    done = call("/bin/bash", next(Path().rglob("job.sbatch")))
+    assert output(done) == f"hush-job-innocent\n{odd.format(rank=0)}\n"
+    assert "printenv" in read("asked") and "hush" not in read("asked")
+
+
 def test_a_team_can_read_the_logs_and_the_jobs_folder():
     output(run(*shlex.split(f"--rank-dir R {OWN} {TRAIN}")))
     output(run(*shlex.split(f"submit {OWN} {TRAIN}")))

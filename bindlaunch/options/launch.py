@@ -26,6 +26,7 @@ class Program(NamedTuple):
         Option("NAME=VALUE", "set a variable in each rank, such as 'LOG=r{rank}.txt'", v.assignment, repeats=True),
     ] = ()
     env_file: Annotated[tuple[str, ...], Option("FILE", "the same from a file, one a line", repeats=True)] = ()
+    env_from: Annotated[tuple[str, ...], Option("VARIABLE", repeats=True)] = ()  # see environment.user.as_options
     wrap: Annotated[
         tuple[str, ...], Option("COMMAND", "start each rank under it, such as 'nsys profile -o r{rank}'", v.command)
     ] = ()

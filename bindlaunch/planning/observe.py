@@ -11,6 +11,7 @@ from bindlaunch.notes import Message, Notes
 from bindlaunch.options.launch import LaunchOptions, Program
 from bindlaunch.options.placement import BindMap, Placement
 from bindlaunch.options.rules import settled
+from bindlaunch.options.values import assignment
 from bindlaunch.planning.accelerate import warn_of_bypassed_configuration
 from bindlaunch.planning.follow import is_a_launcher, with_follow
 from bindlaunch.planning.host import Host, inherited_table, linked
@@ -67,6 +68,7 @@ def _table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> Option
 
 
 def _with_env_files(program: Program, env: Mapping[str, str], notes: Notes) -> Program:
+    program = program._replace(env=(*(assignment(env.get(name, name)) for name in program.env_from), *program.env))
     if not program.env_file:
         return program
     from bindlaunch.planning.envfile import read_env_files  # it brings dotenv

@@ -44,15 +44,16 @@ class Batch(NamedTuple):
     def masked(self, folder: str) -> Batch | None:
         """Return the job with the secrets that it names masked, if it names any."""
         secrets, commands = secret_values(os.environ), self.commands(folder)
-        main = masked_arguments(commands.main, secrets)
+        variables = dict(zip(commands.variables, masked_arguments(list(commands.variables.values()), secrets)))
+        shown = commands._replace(main=masked_arguments(commands.main, secrets), variables=variables)
         setup = tuple(masked_text(line, secrets) for line in self.slurm.setup)
         asked = dict(self.asked)
         if exported := asked.get("export"):
             asked["export"] = masked_text(exported, secrets)
-        if (main, setup, asked) == (list(commands.main), self.slurm.setup, self.asked):
+        if (shown, setup, asked) == (commands, self.slurm.setup, self.asked):
             return None
         slurm = self.slurm._replace(setup=(MASKED_SCRIPT_EXIT, *setup))
-        return self._replace(slurm=slurm, asked=asked, commands=lambda _: commands._replace(main=main))
+        return self._replace(slurm=slurm, asked=asked, commands=lambda _: shown)
 
     def new_folder(self) -> str:
         name = re.sub(r"[^A-Za-z0-9_.-]", "_", self.slurm.job_name or self.name)[:40]

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Task
+from bindlaunch.environment.user import as_options
 from bindlaunch.errors import BindlaunchError
 from bindlaunch.jobs.submit.batch import Batch
 from bindlaunch.jobs.submit.resources import (
@@ -19,9 +20,9 @@ from bindlaunch.jobs.submit.resources import (
 from bindlaunch.jobs.submit.rounds import saving_s
 from bindlaunch.jobs.submit.script import Commands, launcher, launcher_outside_image
 from bindlaunch.notes import Notes
-from bindlaunch.options.declaration import Given, as_words, given_by, read, without
+from bindlaunch.options.declaration import Given, as_words, given_by, options_of, read, without
 from bindlaunch.options.jobs import Slurm
-from bindlaunch.options.launch import Ascend, LaunchOptions, Nodes
+from bindlaunch.options.launch import Ascend, LaunchOptions, Nodes, Program
 from bindlaunch.options.placement import Placement
 from bindlaunch.options.rules import settled
 from bindlaunch.options.supervision import Output, Supervision
@@ -32,6 +33,7 @@ from bindlaunch.planning.observe import observe
 from bindlaunch.topology.model import Grant, Topology
 
 UNKNOWN_NODE = Topology((), (), Grant(frozenset(), frozenset(), frozenset()))
+ENV_OPTION = {"env": options_of(Program)["env"]}
 JOBS_FOLDER = "bindlaunch-jobs"
 STOPPING_SIGNALS = ("TERM", "INT")
 
@@ -49,12 +51,16 @@ def launch_batch(
             remedy="let the ranks wait for each other before they leave, or warn them with USR1",
         )
 
+    env_options, carriers = as_options(dict(launch.program.env))
+    given = without(given, ENV_OPTION)
+
     def commands(folder: str) -> Commands:
         if not slurm.avoid_blamed:
-            return Commands([*launch_words(slurm, given), "--", *target])
+            return Commands([*launch_words(slurm, given), *env_options, "--", *target], carriers)
         logs = launch.supervision.output.log_dir or os.path.join(folder, "logs")  # the verdict needs each node's record
         return Commands(
-            [*launch_words(slurm, {**given, **given_by(Output(log_dir=logs))}), "--", *target],
+            [*launch_words(slurm, {**given, **given_by(Output(log_dir=logs))}), *env_options, "--", *target],
+            carriers,
             blame=[*launcher_outside_image(slurm), "submit", f"--blamed-in={logs}", "--since"],
         )
 

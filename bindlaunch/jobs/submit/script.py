@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
@@ -22,7 +22,8 @@ OUR_LAUNCHER = (sys.executable, "-m", "bindlaunch")
 
 
 class Commands(NamedTuple):
-    main: Sequence[str]  # in an array, the element's index follows
+    main: list[str]  # in an array, the element's index follows
+    variables: Mapping[str, str] = {}  # to export for it
     starts_steps: bool = False  # it runs in the script, and starts srun itself
     blame: Sequence[str] = ()  # prints the host at fault since the time that follows
 
@@ -45,6 +46,7 @@ def script_text(directives: Directives, slurm: Slurm, commands: Commands, job_fo
     if python := _ranks_python(slurm):
         lines.append(f"export PYTHON_EXEC={shlex.quote(python)}")
     lines += slurm.setup
+    lines += [f"export {name}={shlex.quote(value)}" for name, value in commands.variables.items()]
     if directives["nodes"] != "1" and not (slurm.mpi or commands.starts_steps):
         name = '"$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"'
         lines.append(f"export {FAILURE_FILE}={shlex.quote(job_folder + '/failure.')}{name}")

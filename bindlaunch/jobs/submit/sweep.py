@@ -8,7 +8,7 @@ from bindlaunch import userfile
 from bindlaunch.environment.placeholders import RANK_PLACEHOLDERS
 from bindlaunch.errors import InputError, counted
 from bindlaunch.jobs.submit.batch import Batch
-from bindlaunch.jobs.submit.launch import JOBS_FOLDER, check_launch, launch_batch, launch_words
+from bindlaunch.jobs.submit.launch import ENV_OPTION, JOBS_FOLDER, check_launch, launch_batch, launch_words
 from bindlaunch.jobs.submit.queue import MANIFEST, SUBMISSIONS, queued_trials
 from bindlaunch.jobs.submit.resources import (
     Directives,
@@ -33,8 +33,6 @@ from bindlaunch.options.jobs import TRIAL_OPTIONS, Running, Slurm
 from bindlaunch.options.launch import Program
 from bindlaunch.options.placement import Placement
 from bindlaunch.options.supervision import Output, Supervision
-
-ENV_OPTION = env_option(("ANY=any",))
 
 
 def is_array(slurm: Slurm, sweep: Sweep) -> bool:
@@ -69,7 +67,9 @@ def array_batch(slurm: Slurm, sweep: Sweep, name: str, list_nodes: ListNodes, no
 
     def commands(folder: str) -> Commands:
         program = launcher_outside_image(slurm) if element.step else launcher(slurm)
-        return Commands([*program, "sweep", f"--manifest={folder}/{MANIFEST}", "--part"], bool(element.step))
+        return Commands(
+            [*program, "sweep", f"--manifest={folder}/{MANIFEST}", "--part"], starts_steps=bool(element.step)
+        )
 
     def reserve(stem: str) -> str:
         lock_sweep(running.dir, beside_others=True).release()

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,18 @@ def test_submit_prints_the_id_at_once_and_a_cancelled_job_is_no_success(jobs):
     waiting = jobs.start("submit", "--wait", "--sbatch=--hold", "true")
     output(call("scancel", wait_for(lambda: read("out").strip())))
     assert waiting.wait(PATIENCE_S) == 1
+
+
+def test_a_requeue_adds_to_the_log_and_the_ranks_get_their_secrets_again():
+    script = 'echo "run ${SLURM_RESTART_COUNT:-0} with $COLOUR"; [ "$SLURM_RESTART_COUNT" ] || exec sleep 60'
+    job = output(run("submit", "--env", "COLOUR=light blue", "sh", "-c", script)).strip()
+    wait_for(lambda: "run 0" in logs())
+    output(call("scontrol", "requeue", job))
+    wait_for(lambda: call("squeue", "--noheader", "--format=%T", f"--jobs={job}").stdout == "PENDING\n")
+    time.sleep(2)  # Slurm revokes a job that comes back within the second in which it was ended
+    output(call("scontrol", "update", f"job={job}", "StartTime=now"))
+    assert ended(job)[0] == "COMPLETED"
+    assert re.findall(r"(?m)^run .*", logs()) == ["run 0 with light blue", "run 1 with light blue"]
 
 
 @needs.module("mpi4py")
