@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 
 Spans = list[tuple[int, int]]
 MASK = "***"
@@ -26,11 +27,13 @@ HARMLESS_PARTS = (
     *(f"_{kind}_KEY" for kind in ("INPUT", "OUTPUT", "LABEL", "TEXT", "PROMPT", "JSON", "METRIC", "SORT")),
 )
 PATH = r"\.{0,2}/[a-z0-9_.-]+(/|$)"  # a key in Base64 may begin with a slash too, but soon has a capital
-PASSWORD_IN_URL = r"(?<=://)\S+(?=@)|^[^\s:/]+:(?!//)\S+(?=@)"
+# A password may hold / and @. Its length is bounded, so that no text takes quadratic time.
+PASSWORD_IN_URL = r"(?<=://)(?:[^\s/:]*:\S{1,4096}|[^\s/]+)(?=@)|^[^\s:/]+:(?!//)\S+(?=@)"
 # NAME=, "name":, Name: and --name, each with the blanks that follow. An exception's type names no secret.
 NAME_IN_TEXT = r"""(?<![\w-])(?:[\w-]+(?: ?=|["']:|(?<!Error): )|--[\w-]+ ) *"""
 
 
+@lru_cache(1024)
 def is_secret_name(name: str) -> bool:
     """Say whether a variable, an option or a key is named like a secret."""
     spelled = f"_{name.upper().replace('-', '_').replace('.', '_')}_"
