@@ -1,4 +1,4 @@
-"""Equal stacks once, the odd ranks first. Pure."""
+"""Equal stacks once, the odd ranks first."""
 
 from __future__ import annotations
 
@@ -46,7 +46,8 @@ def group_lines(groups: Sequence[Group]) -> list[str]:
 
 
 def cause_line(cause: Cause) -> str:
-    return f"{'cause' if cause.certain else 'suspect'}: {rank_names([cause.rank])} on {cause.host} {cause.text}"
+    host = f" on {cause.host}" if cause.host else ""
+    return f"{'cause' if cause.certain else 'suspect'}: {rank_names([cause.rank])}{host} {cause.text}"
 
 
 def rank_names(ranks: Sequence[int | str]) -> str:

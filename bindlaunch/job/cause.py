@@ -6,17 +6,19 @@ from typing import Literal, NamedTuple, Optional, Union
 Fault = Literal["program", "node", "passing", "unknown"]
 # stop: no retry can help. once: retry, and stop if it recurs with no progress. swap: go on without the node.
 Advice = Literal["stop", "once", "retry", "swap"]
+# own: an error of the rank's. victim: a peer has gone or is late. interrupted: it was told to stop.
+Role = Literal["none", "own", "victim", "interrupted"]
 
 
 class RankError(NamedTuple):
     """What a rank's output says about its end. `control.rank_errors.read_error` makes it."""
 
-    # own: an error of the rank's. victim: a peer has gone or is late. interrupted: it was told to stop.
-    role: Literal["none", "own", "victim", "interrupted"] = "none"
+    role: Role = "none"
     text: str = ""  # one line: "ValueError: bad batch"
     failure: Optional[str] = None  # the row of control.failures that it matches
     fingerprint: str = ""
     is_exception: bool = False  # else a line that a library has logged
+    is_uncaught: bool = False  # else the program may have printed it, and gone on
     is_last: bool = True  # the rank did not go on working after it
     blames: Sequence[int] = ()  # the ranks that a victim says it waited for
 
