@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Optional, Union
 
-Stack = Sequence[str]  # "function (file:line)", innermost first
+# "function (file:line)", innermost first. That one adds " at .item()" if its line has a call that waits for a device.
+Stack = Sequence[str]
 FORMAT = 1  # of a supervisor's answer
 SPAN_S = 0.4  # for how long the ranks are watched, unless the user says
 ANSWER_S = 45  # beyond that

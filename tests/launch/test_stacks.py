@@ -17,20 +17,23 @@ PLACES = {
     "i": ["log_loss (train.py:30)"],
     "x": ["augment (train.py:40)"],
     "y": ["augment (train.py:41)"],
+    "m": ["log_loss (train.py:30) at .item()"],
+    "t": ["step (train.py:6) at .to()"],
     "-": [],
 }
 
 
 def job(*histories):
-    """A letter is a sample. A capital first letter stops the rank, and a digit is its status."""
+    """A letter is a sample. A capital first letter stops the rank, a * lets it spin, and a digit is its status."""
     views = []
     for rank, history in enumerate(histories):
         view = RankView(rank, f"node{rank // 2}", 100 + rank)
         if history.isdigit():
             views.append(view._replace(status=int(history)))
         else:
-            samples = [PLACES[letter] for letter in history.lower()]
-            process = ProcessView(100 + rank, "python", "stopped" if history[0].isupper() else "sleeping")
+            samples = [PLACES[letter] for letter in history.lower().rstrip("*")]
+            state = "stopped" if history[0].isupper() else "running" if "*" in history else "sleeping"
+            process = ProcessView(100 + rank, "python", state)
             views.append(view._replace(processes=[process._replace(threads=samples[:1])], samples=samples))
     return views
 
@@ -47,6 +50,13 @@ def job(*histories):
         ("wwwww xxxxx wwwww xxxxx", 1, "stuck"),
         ("wwwww Wwwww wwwww", 1, "stopped"),
         ("wwwww wwwww 0", 2, "early-exit"),
+        ("iiiii* lllll", 1, "loader"),
+        ("iiiii* 0", 1, "early-exit"),
+        ("iiiii* yyyyy* yyyyy* lllll yyyyy* yyyyy* yyyyy* yyyyy*", 3, "loader"),
+        ("iiiii* kkkkk* xxxxx kkkkk*", 2, "stuck"),
+        ("mmmmm* ttttt* xxxxx* ttttt*", 2, "stuck"),
+        ("mmmmm* bbbbb* ttttt* ttttt* ttttt*", 1, "mismatch"),
+        ("mmmmx* xyxyt*", 1, "straggler"),
     ],
 )
 def test_the_rank_that_is_not_where_the_others_wait_is_the_suspect(histories, rank, kind):
@@ -65,6 +75,9 @@ def test_the_rank_that_is_not_where_the_others_wait_is_the_suspect(histories, ra
         "wwwww lllll lllll",
         "Wwwww Wwwww",
         "xxxxx 0",
+        "xxxxx* 0 0 0",
+        "mmmmm* ttttt* ttttt* ttttt*",
+        "kkkkk* ttttt* ttttt*",
     ],
 )
 def test_nobody_is_blamed_without_grounds(histories):

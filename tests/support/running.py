@@ -22,7 +22,7 @@ BINDLAUNCH = [sys.executable, "-m", "bindlaunch"]
 # Not root, and no tracer. It may open every file, since Python and the project may lie in root's own folders.
 # The emulated machine is some hundred times slower than the time limits allow for.
 PATIENT = (
-    "from bindlaunch.launch.stacks import model, spy, taking; "
+    "from bindlaunch.job import stacks as model; from bindlaunch.launch.stacks import spy, taking; "
     "model.ANSWER_S, spy.LIMIT_S, taking.ROUND_LIMIT_S = 600, 200, 300; "
     "from bindlaunch.cli.main import main; main()"
 )

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import linecache
 import os
+import re
 import select
 import site
 import subprocess
@@ -17,6 +19,7 @@ from bindlaunch.launch.stacks import proxy
 from bindlaunch.system.programs import find_program
 
 LIMIT_S = 12.0  # it reads all of libpython, which may lie on a slow file system
+DEVICE_CALL = re.compile(r"\.(item|tolist|cpu|cuda|npu|to|nonzero)\(")
 FORK_FRAME = "_bootstrap (multiprocessing/process.py:"  # what lies beyond it is the parent's past
 
 
@@ -88,4 +91,15 @@ def _run(command: list[str], lent: tuple[int, int] | None) -> str:
 
 def _stack(frames: list[dict[str, object]]) -> Stack:
     lines = [f"{frame['name']} ({frame['short_filename'] or frame['filename']}:{frame['line']})" for frame in frames]
+    if frames and (call := DEVICE_CALL.search(_source_line(frames[0]))):
+        lines[0] += f" at .{call[1]}()"
     return lines[: next((number for number, line in enumerate(lines) if FORK_FRAME in line), None)]
+
+
+def _source_line(frame: dict[str, object]) -> str:
+    """py-spy shows no frame for a method that is written in C, so only the source tells that a rank is in one."""
+    path, number = str(frame["filename"]), frame["line"]
+    with contextlib.suppress(OSError, ValueError, SyntaxError):
+        if isinstance(number, int) and os.path.isabs(path) and os.path.isfile(path):
+            return linecache.getline(path, number).partition("#")[0]
+    return ""
