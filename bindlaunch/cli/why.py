@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple
 
 from bindlaunch.cli.command import Command, exactly
 from bindlaunch.errors import InputError, excerpt
+from bindlaunch.inspect.why import logs
 from bindlaunch.inspect.why.account import Account
 from bindlaunch.inspect.why.live import NoSuchJob, all_jobs, jobs_of
 from bindlaunch.inspect.why.nodes import read_job, slurm_jobs
@@ -36,7 +37,8 @@ class WhyOptions(NamedTuple):
 
 def why(given: Given, words: Sequence[str]) -> int:
     """Show what a job is doing, or why it ended, and name the rank that holds it up or broke it.
-    JOB is a launcher's or rank's PID, a log folder or a Slurm job id. With none, yours here are found."""
+    JOB is a launcher's or rank's PID, a log folder, a Slurm job id, any launcher's log, or a folder of flight
+    recorder dumps. With none, yours here are found."""
     options = read(WhyOptions, given)
     exactly(min(len(words), 1), words, "why [OPTIONS] [JOB]")
     if options.interval > LONGEST_INTERVAL_S:
@@ -59,6 +61,10 @@ def _accounts(words: Sequence[str], span_s: float) -> list[Account]:
     if not words:
         return all_jobs(span_s)
     job = words[0]
+    if os.path.isfile(job) and not logs.is_record(job):
+        return [logs.read_log(job)]
+    if os.path.isdir(job) and (dumps := logs.dumps_in(job)):
+        return [logs.read_dump_folder(job, dumps)]
     if os.path.lexists(job):
         return [read_job(newest_record(job), span_s)]
     if not re.fullmatch(f"(slurm:)?{JOB_ID}", job):

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 from bindlaunch.control.verdict import gist, judge
 from bindlaunch.inspect.why.account import Account, Attempt, merged
-from bindlaunch.inspect.why.flight import _read, recorded_cause
+from bindlaunch.inspect.why.flight import recorded_cause
 from bindlaunch.inspect.why.nodes import read_job
 from bindlaunch.inspect.why.rendering import as_json, as_text
 from bindlaunch.inspect.why.slurm import labelled_accounts
 from bindlaunch.job.cause import Cause, Ending
 from bindlaunch.job.stacks import to_json
+from bindlaunch.launch.flight import _read_once
 from bindlaunch.launch.output.text import KEPT_LINES, LINE_WIDTH, last_lines
 from bindlaunch.launch.supervise.error_files import recorded_exception
 from bindlaunch.masking import masked
@@ -78,7 +79,7 @@ def test_run_records(text):
 def test_flight_recorder_dumps(content, length):
     Path("f0").write_bytes(pickle.dumps({"entries": [ENTRY]}))
     Path("f1").write_bytes(pickle.dumps(content)[:length])
-    _read.cache_clear()  # the examples may follow each other within a tick of the clock
+    _read_once.cache_clear()  # the examples may follow each other within a tick of the clock
     notes = []
     cause = recorded_cause(["f0", "f1"], ENDINGS, notes)
     assert cause.rank == 1 and "left out" in notes[0] if notes else cause is None or cause.rank in (0, 1)

@@ -32,6 +32,7 @@ class Account(NamedTuple):
     views: Sequence[RankView]
     notes: Sequence[str]
     recorded: Optional[Cause] = None  # what the flight recorder says of the last attempt
+    others: Sequence[Cause] = ()  # the last attempt's culprits, after its cause
 
     @property
     def cause(self) -> Optional[Cause]:

@@ -6,7 +6,7 @@ import json
 import shlex
 from collections.abc import Sequence
 
-from bindlaunch.control.folding import cause_line, fold, group_lines
+from bindlaunch.control.folding import cause_line, fold, group_lines, rank_names
 from bindlaunch.inspect.why.account import Account
 from bindlaunch.job.cause import Cause, Ending
 from bindlaunch.job.stacks import RankView, to_json
@@ -14,6 +14,7 @@ from bindlaunch.report.columns import printable, table
 
 FORMAT = 1
 WIDEST = 100
+MOST_CULPRITS = 7
 HEADS = ("RANK", "PID", "STATE", "CPU", "SILENT", "LAST LINE")
 
 
@@ -34,6 +35,7 @@ def _document(account: Account) -> dict[str, object]:
         "state": account.state,
         "status": account.status,
         "cause": _cause(account.cause),
+        "culprits": [_cause(each) for each in (account.cause, *account.others) if each],
         "groups": [group._asdict() for group in fold(account.views, account.cause)],
         "ranks": [_rank(ending, view) for ending, view in _ranks(account)],
         "attempts": [{**attempt._asdict(), "cause": _cause(attempt.cause)} for attempt in account.attempts],
@@ -52,7 +54,8 @@ def _ranks(account: Account) -> list[tuple[Ending, RankView | None]]:
 
 def _rank(ending: Ending, view: RankView | None) -> dict[str, object]:
     seen = to_json(view) if view else dict.fromkeys(RankView._fields)
-    return {**seen, **ending._asdict(), "state": _state(ending, view), "last_line": _last_line(ending, view)}
+    fields = {**ending._asdict(), "error": ending.error and ending.error._asdict()}
+    return {**seen, **fields, "state": _state(ending, view), "last_line": _last_line(ending, view)}
 
 
 def _state(ending: Ending, view: RankView | None) -> str:
@@ -71,7 +74,9 @@ def _text(account: Account) -> str:
 
 def _summary(account: Account) -> list[str]:
     status = f" with status {account.status}" if account.status else ""
-    lines = [f"{account.job} on {account.host}, {account.state}{status}: {_cut(shlex.join(account.command))}"]
+    host = f" on {account.host}" if account.host else ""
+    command = f": {_cut(shlex.join(account.command))}" if account.command else ""
+    lines = [f"{account.job}{host}, {account.state}{status}{command}"]
     has_samples = any(view.samples for view in account.views)
     for number, attempt in enumerate(account.attempts):
         lead = [f"attempt {number} {attempt.state}"] if account.attempts[1:] else []
@@ -79,6 +84,11 @@ def _summary(account: Account) -> list[str]:
         causes = [cause_line(attempt.cause)] if attempt.cause else (attempt.verdict or "").splitlines() + nobody
         if lead or causes:
             lines.append(", ".join(lead + causes))
+    others = [each for each in account.others if not each.all_ranks]
+    lines += map(cause_line, others[:MOST_CULPRITS])
+    lines += [f"and {rank_names([each.rank for each in others[MOST_CULPRITS:]])}"] if others[MOST_CULPRITS:] else []
+    if (cause := account.cause) and cause.remedy:
+        lines += [f"fault: {cause.fault}"] * (cause.fault != "unknown") + [f"remedy: {cause.remedy}"]
     return lines
 
 
