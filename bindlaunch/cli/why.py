@@ -37,8 +37,8 @@ class WhyOptions(NamedTuple):
 
 def why(given: Given, words: Sequence[str]) -> int:
     """Show what a job is doing, or why it ended, and name the rank that holds it up or broke it.
-    JOB is a launcher's or rank's PID, a log folder, a Slurm job id, any launcher's log, or a folder of flight
-    recorder dumps. With none, yours here are found."""
+    JOB is a launcher's or rank's PID, a log folder, a Slurm job id, any launcher's log, or a folder
+    of flight recorder dumps. With none, yours here are found."""
     options = read(WhyOptions, given)
     exactly(min(len(words), 1), words, "why [OPTIONS] [JOB]")
     if options.interval > LONGEST_INTERVAL_S:
