@@ -34,6 +34,7 @@ def test_a_command_line_without_secrets_stays():
     words = shlex.split(
         "t.py --max_tokens 5 --pad_token x --input_key y --use_auth_token --author me token x me@host:/a b=1"
     )
+    words.append("git+https://host/project@main")
     assert masked_words(words) == words
 
 
