@@ -15,6 +15,7 @@ from bindlaunch.jobs.submit.queue import wait_for_sweep
 from bindlaunch.jobs.submit.rounds import with_warning
 from bindlaunch.jobs.submit.site import layered, site_defaults
 from bindlaunch.jobs.submit.sweep import array_batch, is_array, single_batch
+from bindlaunch.jobs.sweep.history import require_booleans
 from bindlaunch.jobs.sweep.runner import SOME_FAILED
 from bindlaunch.jobs.sweep.sources import open_sweep
 from bindlaunch.masking import MASKED_SCRIPT
@@ -79,6 +80,8 @@ def _submit_sweep(site: Given, given: Given, words: Sequence[str]) -> int:
     job_name = read(Slurm, given).job_name if source.param_file else None
     file, sweep, _ = open_sweep(source, among(given, own), words, job_name)
     slurm = with_warning(read(Slurm, layered(site, file.slurm, given)))
+    if not mode.print:
+        require_booleans(sweep)
     if not is_array(slurm, sweep):
         return _print_or_submit(single_batch(slurm, sweep, mode.list_nodes, notes), mode, notes)
     status = 0

@@ -19,6 +19,8 @@ from bindlaunch.jobs.sweep.results import SweepResults
 from bindlaunch.jobs.sweep.runner import Runner, run_sweep
 from bindlaunch.jobs.sweep.sources import open_sweep
 from bindlaunch.jobs.sweep.store import stored_trials
+from bindlaunch.jobs.sweep.words import Masks, without_secrets
+from bindlaunch.masking import MASK, MASKED_SCRIPT_EXIT
 from bindlaunch.messages import say
 from bindlaunch.options import values
 from bindlaunch.options.declaration import FORMAT, Given, Option, flag_of, given_by, options_of, read, without
@@ -55,6 +57,7 @@ class View(NamedTuple):
     results: Annotated[bool, Option(help="show the results of FILE, or of a sweep's folder, and run nothing")] = False
     best: Annotated[bool, Option(help="print the best trial's command, and run nothing")] = False
     plot: Annotated[Optional[str], Option("FILE", "draw the metric as SVG, and run nothing", _svg_file)] = None
+    show_secrets: Annotated[bool, Option(help="with --print, --best and --dry-run, mask nothing")] = False
     format: Annotated[ResultsFormat, FORMAT] = "table"
 
     @property
@@ -82,7 +85,8 @@ def sweep(typed: Given, words: Sequence[str]) -> int:
     source, given = read(Source, typed), without(typed, options_of(Mode, View, Generator, ArrayElement, Source))
     if element.manifest:
         part = load_part(element.manifest, element.part)
-        return Runner(part, beside_others=True, earlier_failures=failures_so_far(element.manifest)).run(report=str)
+        due, failures = history.unfinished_trials(part), failures_so_far(element.manifest)
+        return Runner(part, due, beside_others=True, earlier_failures=failures).run(report=str)
     if len(words) == 1 and os.path.isdir(words[0]) and not source.param_file:
         if asked := without(typed, options_of(View, Results)):
             raise InputError(
@@ -100,9 +104,9 @@ def sweep(typed: Given, words: Sequence[str]) -> int:
         return SweepResults(history.trials_to_show(described), described.options)
 
     if mode.print or (source.param_file and not (generator.run or mode.dry_run or view.only_looks)):
-        return _print(described, shell_start)
+        return _print(described, shell_start, view)
     if mode.dry_run:
-        return _dry_run(described)
+        return _dry_run(described, view)
     if view.only_looks:
         return _show(results(), view)
     return run_sweep(described, lambda: results().text(view.format), mode.detach)
@@ -126,27 +130,35 @@ def _show(results: SweepResults, view: View) -> int:
     if view.plot:
         userfile.replace(view.plot, results.picture())
     if view.best:
-        print(results.best_command())
+        words, secrets = results.best_command()
+        if not view.show_secrets and (masked := without_secrets(words, secrets)) != words:
+            say(f"what may be secret is printed as {MASK}; for a command that runs, add --show-secrets")
+            words = masked
+        print(shell_line(words))
     elif view.results or not view.plot:
         sys.stdout.write(results.text(view.format))
     return 0
 
 
-def _print(described: Sweep, shell_start: Optional[str]) -> int:
-    for number, line in enumerate(command_lines(described, shell_start)):
+def _print(described: Sweep, shell_start: Optional[str], view: View) -> int:
+    if secrets := [] if view.show_secrets else Masks(described).named_secrets:
+        print(MASKED_SCRIPT_EXIT)
+    for number, line in enumerate(command_lines(described, shell_start, secrets)):
         print(line, flush=not number)
     return 0
 
 
-def _dry_run(described: Sweep) -> int:
+def _dry_run(described: Sweep, view: View) -> int:
     due = history.due_trials(described)
     count = len(due) + history.yet_to_propose(described)
     topology = described_topology(described.launch.machine)
     placer = Placer(described, plan_sweep(described._replace(count=count), topology))
     print(f"{counted(count, 'trial')} to run, {len(placer.slots)} at a time, with these ranks:")
     sys.stdout.write(plan_table(placer.whole) + plan_notes(placer.whole))
+    secrets = () if view.show_secrets else Masks(described).secrets
     for number, trial in enumerate(due):
-        print(trial.id, shell_line(placer.plan(trial, placer.slots[number % len(placer.slots)]).ranks[0].argv))
+        plan = placer.plan(trial, placer.slots[number % len(placer.slots)])
+        print(trial.id, shell_line(without_secrets(plan.ranks[0].argv, secrets)))
     return 0
 
 

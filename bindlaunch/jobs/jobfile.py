@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
-from itertools import chain
+from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from yaml.nodes import Node, ScalarNode
@@ -21,8 +20,8 @@ from bindlaunch.jobs.axes import (
     warn_of_curly_quotes,
 )
 from bindlaunch.jobs.grid import Axes, Exclusion, Parameters, names_of
-from bindlaunch.jobs.variables import OWN_PLACEHOLDERS, PLACEHOLDER, Variables, as_text
-from bindlaunch.jobs.yamlfile import INVISIBLE, Value, YamlFile
+from bindlaunch.jobs.variables import Variables, as_text
+from bindlaunch.jobs.yamlfile import INVISIBLE, YamlFile
 from bindlaunch.notes import Message
 from bindlaunch.options.declaration import Given
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS
@@ -32,7 +31,6 @@ SECTIONS = (
     "variables", "command", "hyperparameters", "exclude", "default_parameters", "device_parameters", "env",
     "launch", "sweep", "slurm",
 )  # fmt: skip
-NEW_SECTIONS = ("variables", "exclude", "env")  # which format 1 did not have
 NONE: Mapping[str, Any] = {}
 
 
@@ -42,6 +40,7 @@ class Dialect(NamedTuple):
     origin: str = "bindlaunch"  # or wandb, or hydra
     fills_parameters: bool = False  # whether `{lr}` stands for a parameter
     nested: Mapping[str, tuple[str, ...]] = NONE  # the parts of those names that W&B passes within a dictionary
+    env: Mapping[str, str] = NONE  # W&B's project and entity
 
 
 class JobFile(NamedTuple):
@@ -65,15 +64,13 @@ def read_job(file: YamlFile, changes: Mapping[str, str]) -> JobFile:
     sections = file.sections(SECTIONS)
     if not sections:
         raise InputError(f"{file.path} is empty", remedy="it needs hyperparameters, default_parameters or a command")
-    stated_format = file.scalar(sections["format"], "format") if "format" in sections else None
-    is_new = any(name in sections for name in NEW_SECTIONS)
+    keeps_braces = "format" in sections and file.scalar(sections["format"], "format") == "1"
     variables = Variables(file, sections.pop("variables", None), changes)
     # The command is split first, so that a value stays one word.
     line = sections.pop("command", None)
     words = cast(tuple[str, ...], variables.filled(_command(file, line), line)) if line else ()
     sections = {name: variables.fill(node, name == "slurm") for name, node in sections.items() if name[:2] != "x-"}
     axes, lines = _axes(file, sections.get("hyperparameters"))
-    is_new |= lines.keys() != file.pairs(sections.get("hyperparameters"), "hyperparameters").keys()  # linked or nested
     for name in lines.keys() & variables.values.keys():
         file.warnings.warn(
             f"{file.path}, line {lines[name]}: {{{name}}} stands for the variable, and not for this axis",
@@ -92,24 +89,9 @@ def read_job(file: YamlFile, changes: Mapping[str, str]) -> JobFile:
         exclusions=tuple(read_exclusions(file, sections.get("exclude"), axes)),
         env=_env(file, sections.get("env")),
         variables=variables.values,
-        dialect=Dialect(fills_parameters=stated_format == "2" if stated_format else is_new),
+        dialect=Dialect(fills_parameters=not keeps_braces),
     )
-    if not (stated_format or is_new):
-        _warn_of_unfilled(file, job)
     return job._replace(warnings=tuple(file.warnings))
-
-
-def _warn_of_unfilled(file: YamlFile, job: JobFile) -> None:
-    """A file that may be of format 1 keeps its meaning, in which a parameter's name in braces is text."""
-    groups = (job.defaults, *job.by_device.values())
-    names = {name.lstrip("-") for group in (job.axes, *groups) for name in group}
-    lists = [*(axis for axis in job.axes.values() if type(axis) is tuple), *(group.values() for group in groups)]
-    text = " ".join(map(as_text, chain(job.command, *cast(list[Iterable[Value]], lists))))
-    for name in PLACEHOLDER.findall(text):
-        if name in names and f"{{{name}}}" not in OWN_PLACEHOLDERS:
-            remedy = "add the line `format: 2` to have it filled in, or `format: 1` to keep it so"
-            file.warnings.warn(f"{file.path}: {{{name}}} is passed on as text", remedy=remedy)
-            break
 
 
 def _axes(file: YamlFile, section: Node | None) -> tuple[Axes, dict[str, int]]:

@@ -97,8 +97,13 @@ class Grid(NamedTuple):
     )
     trials: Annotated[Optional[int], Option("N", "how many a random or bayes search runs", COUNT)] = None
     seed: Annotated[int, Option("N", "of the search (0)", v.integer(0, 2**63))] = 0
+    random_starts: Annotated[
+        Optional[int], Option("N", "random trials before bayes learns (a third, at most 10)", v.integer(0, MAX_TRIALS))
+    ] = None
     style: Annotated[Style, Option("STYLE", "space (--k v), equals (--k=v), hydra (k=v)")] = "space"
-    booleans: Annotated[Booleans, Option("STYLE", "flag (--k, or nothing), value (--k true)")] = "flag"
+    booleans: Annotated[Booleans, Option("STYLE", "how true and false are passed: flag (--k, or nothing), value")] = (
+        "flag"
+    )
 
 
 class Running(NamedTuple):
@@ -110,6 +115,7 @@ class Running(NamedTuple):
     retries: Annotated[int, Option("N", "further attempts after a trial fails", v.integer(0, 1000))] = 0
     retry_failed: Annotated[bool, Option(help="run the trials that failed before again")] = False
     rerun: Annotated[bool, Option(help="run finished trials again too, and keep their earlier logs")] = False
+    keep_results: Annotated[bool, Option(help="accept that finished trials ran with other code or settings")] = False
     max_failures: Annotated[Optional[int], Option("N", "start no more trials once this many have failed", COUNT)] = None
 
 

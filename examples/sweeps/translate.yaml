@@ -40,6 +40,7 @@ device_parameters:
   none: {-w: 10000, cpu-threads: "{cores}"}
 sweep:
   dir: "{WORK}/runs"
+  booleans: flag
 slurm:
   job-name: "{SRC}-{TRG}"
   gpus: "{GPUS}"

@@ -2,22 +2,24 @@
 
 import json
 import math
+import os
 import shlex
 import statistics
 import sys
+import zlib
 from pathlib import Path
 
 import pytest
 import yaml
 
 from bindlaunch.errors import InputError
-from bindlaunch.jobs.foreign import hydra, wandb
+from bindlaunch.jobs.foreign import hydra, wandb, wandb_agent, wandb_log
 from bindlaunch.jobs.sweep.description import describe
 from bindlaunch.jobs.sweep.printing import command_lines
 from bindlaunch.jobs.yamlfile import YamlFile
 from tests.support import needs
 from tests.support.cluster import PRIVATE_NETWORK
-from tests.support.running import BINDLAUNCH, call, output, read, run, write
+from tests.support.running import BINDLAUNCH, ROOT, call, output, read, run, write
 
 
 def from_wandb(text):
@@ -78,13 +80,23 @@ def test_distributions(form, low, median, high):
 
 def test_a_grid_takes_whole_ranges_and_stops_at_its_cap():
     text = "method: grid\nrun_cap: 4\nparameters:\n"
-    text += "  a: {min: 1, max: 2}\n  b: {distribution: q_uniform, min: 0, max: 1, q: .5}"
+    text += "  a: {min: 1, max: 3}\n  b: {distribution: q_uniform, min: 0, max: 1, q: .5}"
     assert [" ".join(words[2:]) for words in commands(text)] == [
         "--a=1 --b=0.0",
         "--a=1 --b=0.5",
-        "--a=1 --b=1.0",
         "--a=2 --b=0.0",
+        "--a=2 --b=0.5",
     ]
+
+
+@needs.module("numpy")
+@pytest.mark.parametrize("numbers", [(0, 1, 0.25), (0.1, 0.4, 0.1), (0, 0.3, 0.1), (2, 9, 2), (16, 64, 16)])
+def test_a_q_uniform_grid_has_the_values_of_numpys_arange_as_in_wandb(numbers):
+    import numpy
+
+    form = "distribution: q_uniform, min: {}, max: {}, q: {}".format(*numbers)
+    values = [float(words[2][4:]) for words in commands(f"method: grid\nparameters: {{x: {{{form}}}}}")]
+    assert values == pytest.approx(numpy.arange(*numbers).tolist())
 
 
 def test_the_metric_and_hyperband_become_options():
@@ -154,6 +166,42 @@ def test_a_script_that_speaks_only_to_the_real_wandb_is_measured_and_stopped():
     assert (good["state"], good["metrics"], bad["state"]) == ("succeeded", {"val/loss": 1e-5 / 1000}, "stopped")
     mean = json.loads(output(run("sweep", "w.sweep", "--reduce", "mean", "--format", "json")))["trials"][0]["metrics"]
     assert mean["val/loss"] == pytest.approx(statistics.mean(1e-5 / step for step in range(1, 1001)), abs=1e-15)
+
+
+@pytest.mark.long
+@needs.module("wandb")
+@needs.namespaces
+def test_a_real_run_has_what_the_agent_gives_and_its_summary_counts():
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    script = """
+        import json, os, wandb
+        run = wandb.init(project="ignored")
+        run.define_metric("top", summary="max")
+        run.define_metric("two", summary="min,max")
+        for value in (1, 3, 2):
+            run.summary["early"] = 9
+            run.log(dict.fromkeys(("set", "top", "two", "early"), value) | {"lost": value if value != 2 else None})
+        run.summary["set"] = 7
+        run.summary["only"] = {"x": 0.5}
+        json.dump([run.project, run.entity, run.id == os.environ["WANDB_RUN_ID"], run.sweep_id], open("seen", "w"))
+        run.finish()
+    """
+    write("t.py", script)
+    write("w.yaml", "program: t.py\nmethod: grid\nproject: p\nentity: e\nparameters: {a: {value: 1}}")
+    expected = {"set": 7, "top": 3, "two.min": 1, "early": 2, "only.x": 0.5}
+    goals = [f"--goal={name}=max" for name in (*expected, "lost")]
+    done = call(*PRIVATE_NETWORK, *BINDLAUNCH, "sweep", "w.yaml", *goals, "--format", "json")
+    assert json.loads(output(done))["trials"][0]["metrics"] == expected and "the last 'lost' is 'null'" in done.stderr
+    assert json.loads(read("seen")) == ["p", "e", True, wandb_agent.sweep_id("w.sweep")]
+
+    # For `wandb sync`, the run is in no sweep, and the checksums hold.
+    (path,) = Path().glob("w.sweep/*/wandb/offline-*/*.wandb")
+    runs = [Record.FromString(each).run for each in wandb_log.Logged("", str(path))._new_records()]
+    assert {(each.project, each.sweep_id) for each in runs if each.run_id} == {("p", "")}
+    data = path.read_bytes()
+    for start, _, chunk in wandb_log._chunks(str(path), 7):
+        assert int.from_bytes(data[start : start + 4], "little") == zlib.crc32(data[start + 6 : start + 7] + chunk)
 
 
 APP = """
@@ -235,3 +283,69 @@ def test_an_interval_is_a_range_for_a_search():
     lines = output(run("sweep", *line, "lr=tag(log,interval(1e-4,1))", "n=int(interval(1,2))")).splitlines()
     assert all(each.startswith("python -m app lr=") for each in lines) and len(set(lines)) == 20
     assert {each.split()[4] for each in lines} == {"n=1", "n=2"}
+
+
+SEARCH = """
+    defaults:
+      - _self_
+      - override hydra/sweeper: optuna
+      - override hydra/sweeper/sampler: %s
+    hydra:
+      sweeper:
+        sampler: {seed: 1}
+        direction: maximize
+        n_trials: %d
+        params:
+          a: %s
+          b: choice(-1, 1)
+    a: 0
+    b: 0
+"""
+TASK = APP.replace("\n\n    main()", "\n        return config.a * config.b / 3\n\n    main()")
+
+
+def search_of(*overrides):
+    file = hydra.read_overrides(["app.py", *overrides])
+    return describe(file, {}, ())
+
+
+def test_a_config_of_the_optuna_sweeper_is_found_and_becomes_that_search():
+    write("app.py", TASK)
+    write("config.yaml", SEARCH % ("random", 20, "range(0, 4, 2)"))
+    sweep = search_of("-m")
+    assert {trial.parameters["a"] for trial in sweep.trials()} == {"0", "2", "4"}
+    assert (sweep.options.grid[:3], sweep.options.results.goal) == (("random", 20, 1), (("return_value", -1),))
+    sweep = search_of("hydra/sweeper/sampler=tpe", "hydra.sweeper.n_trials=5", "a=interval(0,1)")
+    assert (sweep.options.grid[:2], sweep.command) == (("bayes", 5), ("app.py",))
+    with pytest.raises(InputError, match="this sweeper is not supported"):
+        search_of("hydra/sweeper=ax")
+
+
+@needs.module("hydra")
+@needs.module("optuna")
+def test_the_metric_of_a_search_is_what_the_task_returns():
+    write("app.py", TASK)
+    write("config.yaml", "a: 0\nb: 2")
+    line = ("app.py", "-m", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "a=interval(1,2)")
+    results = json.loads(output(run("sweep", "--format", "json", "--", *line)))
+    returned = [trial["metrics"]["return_value"] for trial in results["trials"]]
+    assert returned == sorted(float(trial["parameters"]["a"]) * 2 / 3 for trial in results["trials"])
+    assert len(returned) == 2 and "callbacks" not in " ".join(results["best"]["command"])
+
+
+SWEEPERS_PYTHON = Path(os.environ.get("HYDRA_SWEEPER_PYTHON", ROOT / ".venv/hydra-sweeper/bin/python"))
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not SWEEPERS_PYTHON.exists(), reason="needs Hydra's Optuna sweeper, which .ci/run-long installs")
+@pytest.mark.parametrize(("sampler", "trials"), [("random", 60), ("tpe", 60), ("grid", 20)])
+def test_a_search_has_the_points_and_the_best_value_of_the_real_sweeper(sampler, trials):
+    write("app.py", TASK)
+    text = SEARCH % (sampler, trials, "range(0, 4, 2)")
+    write("config.yaml", text.replace("sampler: {seed: 1}", "") if sampler == "grid" else text)
+    output(call(SWEEPERS_PYTHON, "app.py", "-m", "hydra.sweep.dir=real"))
+    expected = set(read("ran").splitlines())
+    Path("ran").unlink()
+    results = json.loads(output(run("sweep", "config.yaml", "--format", "json", "--", SWEEPERS_PYTHON, "app.py")))
+    best = yaml.safe_load(read("real/optimization_results.yaml"))["best_value"]
+    assert set(read("ran").splitlines()) == expected and results["trials"][0]["metrics"] == {"return_value": best}

@@ -56,22 +56,13 @@ def test_a_file_of_the_first_format_keeps_its_braces_and_either_has_the_same_ids
 
 
 @pytest.mark.parametrize(
-    ("more", "out", "warns"),
-    [
-        ("", "'{epoch}-{lr}'", True),
-        ("format: 1", "'{epoch}-{lr}'", False),
-        ("variables: {A: x}", "'{epoch}-1'", False),
-        ("exclude: []", "'{epoch}-1'", False),
-        ("  a, b: [[1, 2]]", "'{epoch}-1'", False),
-        ("  a: {b: [1]}", "'{epoch}-1'", False),
-    ],
+    ("more", "out"), [("", "1"), ("exclude: []", "1"), ("format: 1", "{lr}"), ("format: 1\nexclude: []", "{lr}")]
 )
-def test_a_file_that_the_first_release_could_read_keeps_its_meaning(more, out, warns):
+def test_only_a_stated_format_1_keeps_a_parameters_name_as_text(more, out):
     text = "default_parameters: {out: '{epoch}-{lr}'}\nhyperparameters:\n  lr: [1]\n" + more
     file = read_job(YamlFile(text, "g"), {})
     (line,) = command_lines(describe(file, {"env": ("E={lr}",)}, ["p"]))
-    assert line.startswith("env E=1 p") and line.endswith(f"--out {out}")
-    assert ["format: 2" in warning.remedy for warning in file.warnings] == [True] * warns
+    assert line.startswith("env E=1 p") and line.endswith(f"--out '{{epoch}}-{out}'") and not file.warnings
 
 
 def test_a_variable_that_hides_an_axis_gets_a_warning():

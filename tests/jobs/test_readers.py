@@ -44,6 +44,14 @@ parameters:
   e: {min: 1, max: 3}
 """
 WANDB_GRID = "method: grid\nparameters: {a: {distribution: q_uniform, min: 0, max: 1, q: 0.5}, b: {value: '[1]'}}"
+OPTUNA = """defaults: [_self_, {override hydra/sweeper: optuna}, {override hydra/sweeper/sampler: random}]
+hydra:
+  sweeper:
+    sampler: {seed: 1}
+    direction: [minimize, maximize]
+    n_trials: 3
+    search_space: {a: {type: int, low: 1, high: 5, step: 2}, b: {type: categorical, choices: [x, 1]}}
+"""
 HYDRA = "hydra: {mode: MULTIRUN, sweeper: {params: {a: 'range(0,1,0.5)', +b: 'x,[1,2]'}}}"
 OVERRIDES = ("a=tag(log,int(interval(1,9)))", "+a=choice('x,y',{b:1})", "a=range(start=1,stop=9,step=2)", "~a")
 
@@ -62,7 +70,7 @@ def use(file, options=()):
         (lambda text: use(read_job(YamlFile(text, "f"), {})), [JOB]),
         (lambda text: use(read_job(YamlFile(JOB, "f"), {"L": text, "B": text})), ["3 '4 {A}'"]),
         (lambda text: use(wandb.read_sweep(with_key(text, "parameters"), {})), [WANDB, WANDB_GRID]),
-        (lambda text: use(hydra.read_overrides(["app.py"], with_key(text, "hydra"))), [HYDRA]),
+        (lambda text: use(hydra.read_overrides(["app.py"], with_key(text, "hydra"))), [HYDRA, OPTUNA]),
         (lambda text: use(hydra.read_overrides(["app.py", text]), {"search_type": "random", "trials": "2"}), OVERRIDES),
     ],
     ids=["job", "set", "wandb", "hydra", "overrides"],
@@ -87,9 +95,9 @@ def test_wandbs_log_gives_its_numbers_whatever_follows_and_wherever_it_is_cut(ch
     data = bytes(7) + b"".join(wandb_log.CHUNK.pack(0, len(each), part) + each for part, each in [(1, record), *chunks])
     Path("log").write_bytes(data[:cut])
     logged = wandb_log.Logged("loss", "log")
-    numbers = list(logged.new_numbers(is_complete=False))
+    numbers = list(logged.new_numbers())
     Path("log").write_bytes(data)
-    assert [*numbers, *logged.new_numbers(is_complete=True)] == [0.5]
+    assert [*numbers, *logged.new_numbers()] == [0.5]
 
 
 @given(damaged(json.dumps({"options": {"goal": ["a=min"], "metric": ["a=(b)"], "over": "", "reduce": "best"}})))

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from bindlaunch.jobs.sweep.measuring import MetricValues
+from bindlaunch.jobs.sweep.store import TrialFolder
+from bindlaunch.options.jobs import Results
 from tests.support import needs
 from tests.support.running import output, read, refusal, run, wait_for, wait_for_files, write
 
@@ -75,3 +78,42 @@ def test_a_trial_that_lags_is_stopped_with_its_grace_and_stays_stopped():
         ]
     folder = Path("g.sweep", found[2]["id"])
     assert "saved\n" in read(folder / "attempt-1.log") and json.loads(read(folder / "status.json"))["format"] == 2
+
+
+def learnt():
+    """Return the costs in the newest study, as Optuna's own tools read them."""
+    import optuna
+
+    storage = optuna.storages.JournalStorage(optuna.storages.journal.JournalFileBackend("g.sweep/optuna.journal"))
+    study = optuna.load_study(study_name=optuna.get_all_study_names(storage)[-1], storage=storage)
+    return sorted(trial.value for trial in study.trials if trial.value is not None and len(trial.params) == 2)
+
+
+def test_a_search_learns_what_the_table_shows_after_a_new_metric_an_edit_and_a_rerun():
+    def losses(*options):
+        return sorted(trial["metrics"].get("loss") for trial in trials("--search-type", "bayes", *options))
+
+    search("echo cost $2$(cat more)", "{x: {min: 1, max: 99}, y: [a, b]}")
+    write("more", "")
+    assert losses("--trials", 1) == [None]
+    assert losses("--trials", 3, "--metric", r"loss=cost (\S+)") == learnt()
+    write("g.yaml", read("g.yaml").replace("[a, b]", "[c, b, a]"))
+    assert losses("--trials", 4) == learnt()
+    write("more", "000")
+    assert losses("--trials", 4, "--rerun") == learnt() and learnt()[0] >= 1000
+
+
+def test_a_small_search_does_not_stay_random():
+    def points(goal):
+        trials("--search-type", "bayes", "--trials", 8, "--goal", goal, "--dir", goal)
+        return read("ran").split()[-8:]
+
+    search(BOWL)
+    low, high = points("loss=min"), points("loss=max")
+    assert low[:3] == high[:3] and low[3] != high[3]
+
+
+def test_the_values_of_one_rank_count_towards_stopping():
+    write("t/log", "[1] loss 5\n[0] loss 5\n[0] loss 4\n[1] loss 4\n[1] val loss 9\n")
+    values = MetricValues("loss", TrialFolder(".", "t"), {"attempts": [{"started": 0, "log": "log"}]}, Results())
+    assert list(values.new_numbers(is_complete=False)) == [5, 4]

@@ -1,4 +1,5 @@
 import csv
+import hashlib
 import io
 import json
 import os
@@ -8,7 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from bindlaunch.jobs.sweep.placing import Placer, plan_sweep
+from bindlaunch.jobs.sweep.sources import open_sweep
 from bindlaunch.notes import Notes
+from bindlaunch.options.jobs import Source
 from bindlaunch.options.placement import Placement
 from bindlaunch.policies.slots import Packing, plan_slots
 from tests.support import needs
@@ -224,16 +228,30 @@ def test_a_trial_that_removes_its_own_folder_harms_nobody_and_is_not_run_again()
 
 
 @needs.namespaces
-def test_on_a_full_disk_finished_trials_stay_finished():
-    grid("[ $2 != 2 ] || [ -e mended ] || cat /dev/zero > g.sweep/ballast; true")
-    script = """
-        mkdir g.sweep; mount -t tmpfs -o size=256k none g.sweep
-        bindlaunch sweep g.yaml --parallel 1; echo $? > first
+@pytest.mark.parametrize(
+    ("script", "runs"),
+    [
+        ("echo loss 0.5; fill", "123"),
+        ("printf '%4089s\\n' ''; fill; echo loss 0.5", "1223"),
+        ("echo loss 0.5; fill; head -c 9999 /dev/zero > g.sweep/saved.$x || exit 1", "1223"),
+    ],
+    ids=["whole log", "cut log", "failed"],
+)
+def test_on_a_full_disk_a_trial_stays_due_unless_it_finished_with_its_whole_log(script, runs):
+    logged = "until [ -s $BINDLAUNCH_TRIAL_DIR/attempt-1.log ]; do sleep 0.01; done"
+    fill = f"fill() {{ [ $x != 2 ] || [ -e mended ] || {{ {logged}; cat /dev/zero > g.sweep/ballast 2>&-; }}; }}"
+    grid(f"x=$2; {fill}; {script}; true")
+    commands = """
+        mkdir g.sweep; mount -t tmpfs -o size=512k none g.sweep
+        bindlaunch sweep g.yaml --parallel 1 --goal loss=min --format json > first; echo $? > status
         rm g.sweep/ballast; touch mended; bindlaunch sweep g.yaml
     """
-    done = call("unshare", "--mount", "sh", "-c", script)
-    assert (done.returncode, read("first"), ran()) == (0, "1\n", ["1", "2", "3"]), done.stderr
+    done = call("unshare", "--mount", "sh", "-c", commands)
+    assert (done.returncode, read("status"), ran()) == (0, "1\n", list(runs)), done.stderr
     assert "was not started: cannot write" in done.stderr and "Traceback" not in done.stderr
+    losses = [trial["metrics"].get("loss") for trial in json.loads(read("first"))["trials"]]
+    assert (f"quota of {os.getcwd()}/g.sweep was full" in done.stderr, losses[1]) in ((True, None), (False, 0.5))
+    assert (losses[1] is None) == (runs == "1223")
 
 
 def test_a_trial_whose_supervisor_is_killed_is_interrupted():
@@ -245,15 +263,6 @@ def test_a_few_trials_of_a_huge_grid_are_shown():
     write("g.yaml", "command: 'true'\nhyperparameters:\n" + "".join(f"  k{n}: {list(range(10))}\n" for n in range(8)))
     output(run("sweep", "g.yaml", "--search-type", "random", "--trials", 3))
     assert states() == [("succeeded", 1)] * 3
-
-
-def test_an_edited_script_is_noticed_and_rerun_keeps_the_earlier_logs():
-    output(run("sweep", grid("echo old", "1")))
-    assert "changed" not in run("sweep", grid("echo old", "1")).stderr
-    said = run("sweep", grid("echo new", "1")).stderr
-    assert "trial.sh has changed since 1 finished trial" in said and "nothing ran" in said and "--rerun" in said
-    output(run("sweep", "g.yaml", "--rerun"))
-    assert [read(log) for log in sorted(Path().rglob("attempt-*.log"))] == ["old\n", "new\n"]
 
 
 def test_a_rerun_that_is_cut_short_is_carried_on():
@@ -286,5 +295,67 @@ def test_the_generators_line_runs_exactly_what_it_prints(start):
     output(call("bash", "-ec", output(run(*line, "--job_name", "j")), env=env))
     expected = read("ran")
     os.remove("ran")
-    output(run(*line, "--job_name", "j", "--run", "--parallel", 1, env=env))
+    output(run(*line, "--job_name", "j", "--run", "--parallel", 1, "--booleans", "flag", env=env))
     assert read("ran") == expected and expected.count("--current_run_id") == 4
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["hyperparameters: {a: [true, false]}", "default_parameters: {a: false}", "device_parameters: {none: {a: false}}"],
+)
+def test_a_sweep_that_runs_must_say_how_false_is_passed(text):
+    write("g.yaml", "command: sh -c 'echo $* >> ran' -\n" + text)
+    output(run("sweep", "g.yaml", "--print"))
+    assert "`booleans: value` for `--a false`" in refusal(run("sweep", "g.yaml")) and not os.path.exists("g.sweep")
+    output(run("sweep", "g.yaml", "--booleans", "value", "--vendor", "none"))
+    assert "--a false\n" in read("ran")
+
+
+@pytest.mark.parametrize(
+    ("command", "devices"),
+    [
+        ("torchrun --standalone --nproc_per_node=4 t.py", 4),
+        ("env A=1 python -m torch.distributed.run --nproc-per-node 2 t.py", 2),
+        ("deepspeed --num_gpus 4 t.py", 4),
+        ("accelerate launch --multi_gpu --num_processes={x} t.py", 2),
+        ("sh start.sh", 4),
+        ("torchrun t.py --nproc_per_node 4", 1),
+    ],
+)
+def test_a_trial_has_a_device_for_each_worker_of_its_own_launcher(command, devices):
+    write("start.sh", "# torchrun --nproc_per_node=8\ntorchrun \\\n  --nproc_per_node=4 t.py")
+    write("g.yaml", f"command: {command}\nhyperparameters: {{x: [1, 2], y: [1, 2, 3, 4]}}")
+    _, sweep, _ = open_sweep(Source(), {}, ["g.yaml"], None)
+    placer = Placer(sweep, plan_sweep(sweep, dgx_a100().probe()))
+    plans = [placer.plan(trial, slot, 1000 + n) for n, (trial, slot) in enumerate(zip(sweep.trials(), placer.slots))]
+    visible = [plan.ranks[0].env["CUDA_VISIBLE_DEVICES"].split(",") for plan in plans]
+    assert {len(each) for each in visible} == {devices} and len({one for each in visible for one in each}) == 8
+    assert len({plan.ranks[0].env["PET_MASTER_PORT"] for plan in plans}) == len(plans)
+
+
+def test_no_secret_is_printed_or_left_where_others_can_read():
+    secrets = {name: f"{name.lower()}-{n}Xq" for n, name in enumerate(("FILE", "TYPED", "JOB", "WORD", "PARAMETER"))}
+    write(".env", f"PLAIN_F={secrets['FILE']}", 0o600)
+    write("trial.sh", 'echo "$PLAIN_F $PLAIN_T $PLAIN_J $PIN $*" >> ran; echo loss $4')
+    text = f"""
+        command: sh trial.sh --hub_token {secrets["WORD"]}
+        hyperparameters: {{x: [1, 2]}}
+        default_parameters: {{api_key: {secrets["PARAMETER"]}, max_token: 512}}
+        env: {{PLAIN_J: {secrets["JOB"]}}}
+        sweep: {{goal: loss=min}}
+    """
+    sweep = ("sweep", write("g.yaml", text), "--env-file", ".env", "--env", f"PLAIN_T={secrets['TYPED']}")
+    sweep += ("--env", "PIN=x7Q1")
+    views = (["--dry-run"], [], ["--results", "--format", "json"], ["--best"])
+    shown = [output(done) + done.stderr for view in views if (done := run(*sweep, *view, umask=0o022))]
+    files = [path for path in Path("g.sweep").rglob("*") if path.is_file() and path.stat().st_mode & 0o044]
+    public = "".join(map(read, files))
+    assert {"plan.json", "trial.json", "status.json", "attempt-1.log"} <= {path.name for path in files}
+    for secret in secrets.values():
+        assert secret in read("ran") and secret not in public + "".join(shown)
+    assert "x7Q1" not in public + "".join(shown[:3]) and "--max_token 512" in shown[3]
+    script = output(run(*sweep, "--print"))
+    assert call("sh", "-c", script).returncode == 125 and secrets["WORD"] not in script and secrets["JOB"] in script
+    for value in ("x7Q1", secrets["FILE"]):
+        assert hashlib.sha256(value.encode()).hexdigest()[:16] not in public
+    assert secrets["TYPED"] in output(run("sweep", "g.sweep", "--best", "--show-secrets"))

@@ -1,22 +1,41 @@
-"""Hydra's multirun overrides. A value reaches the program as it was written, so Hydra reads it as it would have."""
+"""Hydra's multirun, and the searches of its Optuna sweeper. A value reaches the program as it was written."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from typing import Optional
+
+from yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from bindlaunch.errors import InputError, excerpt
+from bindlaunch.jobs.axes import MAX_STEPS
 from bindlaunch.jobs.grid import Axis, Parameters, Span
 from bindlaunch.jobs.jobfile import Dialect, JobFile
-from bindlaunch.jobs.yamlfile import MAX_MERGE_DEPTH, Value, YamlFile
-from bindlaunch.options.jobs import MAX_TRIALS, NUMBER
+from bindlaunch.jobs.variables import as_text
+from bindlaunch.jobs.yamlfile import MAX_MERGE_DEPTH, Value, YamlFile, read_yaml
+from bindlaunch.notes import Notes
+from bindlaunch.options.declaration import Given, as_given
+from bindlaunch.options.jobs import MAX_TRIALS, NUMBER, SWEEP_OPTIONS
 
 MULTIRUN = ("-m", "--multirun")
 OVERRIDE = re.compile(r"(\+{0,2}[\w$][\w$./@-]*|~[\w$][\w$./@-]*(?==|\Z))(?:=(.*))?", re.DOTALL)
 TOKEN = re.compile(r"""\\.|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|.""", re.DOTALL)
 SWEEPING = ("glob", "sort", "shuffle", "tag", "extend_list")
+SEARCH_KEYS = (
+    "n_trials", "direction", "sampler", "sampler._target_", "sampler.seed", "sampler.n_startup_trials",
+    "study_name", "n_jobs",  # the folder and the slots take their place
+)  # fmt: skip
+USUAL_TRIALS = 20
+MAX_SCRIPT_LENGTH = 1 << 22
+RETURN_VALUE = "return_value"
+CALLBACK = "+hydra.callbacks.bindlaunch._target_=bindlaunch_hydra.SaveReturnValue"
+CALLBACK_PATH = os.path.join(os.path.dirname(__file__), "hydra_path")
+Entries = dict[str, tuple[Optional[str], str]]  # each key's text, and where that stands
 
 
 def own_options(command: Sequence[str]) -> list[int]:
@@ -25,55 +44,165 @@ def own_options(command: Sequence[str]) -> list[int]:
     return [place for place, word in enumerate(command) if word in MULTIRUN and place > script]
 
 
+def main_config(command: Sequence[str]) -> str | None:
+    """Return the config that the program's `@hydra.main` names, as far as its text and its options tell."""
+    script = next((word for word in reversed(command) if word.endswith(".py") and os.path.isfile(word)), "")
+    call = None
+    with contextlib.suppress(OSError), open(script, errors="replace") as file:
+        call = re.search(r"hydra\.main\(([^)]*)", file.read(MAX_SCRIPT_LENGTH))
+    if not call:
+        return None
+    found = dict(re.findall(r"""config_([pn])\w+ *= *["']([^"']*)""", call[1]))
+    found.update(re.findall(r" -(?:c|-config-)([pn])\w*[= ](\S+)", " ".join(command)))
+    name = found.get("n", "config").removesuffix(".yaml") + ".yaml"
+    return os.path.normpath(os.path.join(os.path.dirname(script), found.get("p", "."), name))
+
+
 def read_overrides(command: Sequence[str], config: YamlFile | None = None) -> JobFile:
-    """`config` has `hydra.sweeper.params`, over which the command's overrides win."""
-    params, defaults = _from_config(config) if config else ({}, {})
+    """`config` has `hydra.sweeper`, over which the command's overrides win."""
     words, dropped, listed = [], own_options(command), 0
-    axes: dict[str, Axis] = {}
+    overrides: Entries = {}
     script = max((place for place, word in enumerate(command) if word.endswith(".py") and "=" not in word), default=0)
     for place, word in enumerate(command):
         found = OVERRIDE.fullmatch(word)
         if found and place > script and (found[2] is not None or word[0] == "~"):
-            params[found[1]] = (found[2], excerpt(word))
+            overrides[found[1]] = (found[2], excerpt(word))
         elif place not in dropped:
             words.append(word)
-    for key, (text, origin) in params.items():
+    path = config.path if config else next((word for word in reversed(words) if word.endswith(".py")), "multirun")
+    typed = {key: overrides.pop(key) for key in list(overrides) if re.match(r"\+*hydra[./]sweeper\b", key)}
+    settings = {re.sub(r"^\+*hydra[./]sweeper[./]?", "", key): entry for key, entry in typed.items()}
+    config = config or _config_of_search(command, overrides, bool(settings))
+    params, axes, own, defaults = _from_config(config) if config else ({}, {}, {}, {})
+    settings, notes = {**own, **settings}, Notes(*config.warnings) if config else Notes()
+    if config and not (params or axes or (_is_search(settings) and overrides)):
+        raise InputError(
+            f"{config.path} has no hydra.sweeper.params", remedy="use --multirun, with the overrides after TARGET"
+        )
+    options = _search(settings, notes)
+    includes_stop = bool(options) and "grid" not in _sampler(settings)
+    for key, (text, origin) in {**params, **overrides}.items():
         if re.match(r"\+*hydra[./](launcher|sweeper|sweep|mode)\b", key):
             raise InputError(f"{origin}: {key} is not supported, as bindlaunch runs the sweep", remedy="remove it")
-        axis = (True,) if text is None else _axis(text, origin)
+        axis = axes[key] = (True,) if text is None else _axis(text, origin, includes_stop)
         if type(axis) is tuple and len(axis) == 1:
-            defaults[key] = axis[0]
-        else:
-            axes[key] = axis
+            defaults[key] = axes.pop(key)[0]  # type: ignore[assignment]
         listed += len(axis) if type(axis) is tuple else 0
         if listed > MAX_TRIALS:
             raise InputError(f"{origin}: the overrides list more than {MAX_TRIALS} values", remedy="use interval()")
-    name = next((word for word in reversed(words) if word.endswith(".py")), "multirun")
-    return JobFile(config.path if config else name, tuple(words), axes, defaults, dialect=Dialect("hydra"))
+    return JobFile(path, tuple(words), axes, defaults, sweep=options, warnings=tuple(notes), dialect=Dialect("hydra"))
 
 
 def words(parameters: Parameters) -> list[str]:
     return [name if value is True else f"{name}={value}" for name, value in parameters.items()]
 
 
-def _from_config(file: YamlFile) -> tuple[dict[str, tuple[str | None, str]], dict[str, Value]]:
-    hydra = file.pairs(file.pairs(file.root, "the file")["hydra"][1], "hydra")
-    sweeper = file.pairs(hydra["sweeper"][1], "hydra.sweeper") if "sweeper" in hydra else {}
-    if "params" not in sweeper:
-        raise InputError(
-            f"{file.path} has no hydra.sweeper.params", remedy="use --multirun, with the overrides after TARGET"
-        )
-    for name in sweeper.keys() - {"params"}:
-        file.warn(sweeper[name][0], f"hydra.sweeper.{name} is not supported", remedy="see `bindlaunch sweep --help`")
-    params: dict[str, tuple[str | None, str]] = {}
-    for key, (_, node) in file.pairs(sweeper["params"][1], "hydra.sweeper.params").items():
+def _config_of_search(command: Sequence[str], overrides: Entries, is_search: bool) -> YamlFile | None:
+    """Find the config of a search: the program's main one, or one that an override selects from a group."""
+    if not (main := main_config(command)):
+        return None
+    chosen = (f"{os.path.dirname(main) or '.'}/{key.lstrip('+')}/{text}.yaml" for key, (text, _) in overrides.items())
+    for path in filter(os.path.isfile, (*chosen, main)):
+        with contextlib.suppress(InputError):  # Hydra will say what is wrong with it
+            file = read_yaml(path, "config")
+            params, _, settings, _ = _from_config(file)
+            if _is_search(settings) or (is_search and params):
+                return file
+    return None
+
+
+def _from_config(file: YamlFile) -> tuple[Entries, dict[str, Axis], Entries, dict[str, Value]]:
+    """Return the sweeper's `params`, the axes of its older `search_space`, its other settings, and our overrides."""
+
+    def section(pairs: Mapping[str, tuple[Node, Node]], key: str) -> dict[str, tuple[Node, Node]]:
+        return file.pairs(pairs[key][1], key) if key in pairs else {}
+
+    def entry(name: str, node: Node) -> tuple[str | None, str]:
+        value = file.value(node, name)
+        text = node.value if isinstance(node, ScalarNode) else as_text(value)
+        return None if value is None else text, f"{file.path}, line {node.start_mark.line + 1}: {name}"
+
+    top = file.pairs(file.root, "the file")
+    sweeper = section(hydra := section(top, "hydra"), "sweeper")
+    params: Entries = {}
+    for key, (_, node) in section(sweeper, "params").items():
         if file.scalar(node, key) is None and not node.value:
             file.fail(node, f"{excerpt(key)} has no values", remedy="give it some, or remove it")
-        params[key] = (node.value, f"{file.path}, line {node.start_mark.line + 1}: {key} in hydra.sweeper.params")
-    return params, {"hydra.mode": "RUN"} if "mode" in hydra else {}
+        params[key] = (as_text(file.scalar(node, key)) if type(node.value) is list else node.value, entry(key, node)[1])
+    space = {} if params else section(sweeper, "search_space")
+    axes = {key: _of_search_space(file, key, node) for key, (_, node) in space.items()}
+    settings: Entries = {}
+    for item in top["defaults"][1].value if "defaults" in top and isinstance(top["defaults"][1], SequenceNode) else ():
+        for key, (_, node) in (file.pairs(item, "defaults") if isinstance(item, MappingNode) else {}).items():
+            if found := re.search(r"\bhydra/sweeper/?(.*)", key):
+                settings[found[1]] = entry(key, node)
+    for name in sweeper.keys() - {"params", "search_space"}:
+        is_nested = isinstance(sweeper[name][1], MappingNode)
+        nodes = {f"{name}.{key}": pair for key, pair in section(sweeper, name).items()} if is_nested else None
+        for key, (_, node) in (nodes or {name: sweeper[name]}).items():
+            settings[key] = entry(f"hydra.sweeper.{key}", node) if not isinstance(node, MappingNode) else (None, key)
+    return params, axes, settings, {"hydra.mode": "RUN"} if "mode" in hydra else {}
 
 
-def _axis(text: str, origin: str) -> Axis:
+def _of_search_space(file: YamlFile, name: str, node: Node) -> Axis:
+    form = {key: value for key, (_, value) in file.pairs(node, name).items()}
+    kind, origin = file.scalar(form["type"], "type") if "type" in form else None, f"{file.path}: {name}"
+    if kind == "categorical" and isinstance(choices := file.value(form.get("choices", node), "choices"), tuple):
+        return _choices(choices or [""], origin)
+    if kind not in ("int", "float") or not form.keys() >= {"low", "high"}:
+        file.fail(
+            node, f"{excerpt(name)} needs `type: int` or `float` with low and high, or `categorical` with choices"
+        )
+    ends = ",".join(file.number(form[key], key) for key in ("low", "high"))
+    text = f"int(interval({ends}))" if kind == "int" else f"interval({ends})"
+    if "log" in form and file.scalar(form["log"], "log") is True:
+        return _axis(f"tag(log,{text})", origin)
+    step = "step" in form and file.scalar(form["step"], "step") and file.number(form["step"], "step")
+    return _axis(f"range({ends},{step})" if step else text, origin, includes_stop=True)
+
+
+def _is_search(settings: Entries) -> bool:
+    """Say whether the settings are those of Optuna's sweeper. Its name stands under the empty key."""
+    name = settings.get("", settings.get("_target_", ("", "")))[0]
+    return "optuna" in name.lower() if name else bool(settings.keys() & {"n_trials", "direction"})
+
+
+def _sampler(settings: Entries) -> str:
+    return (settings.get("sampler._target_", settings.get("sampler", ("", "")))[0] or "tpe").lower()
+
+
+def _search(settings: Entries, notes: Notes) -> Given:
+    """Return our options for the search of Optuna's sweeper, or nothing for Hydra's own grid."""
+    texts = {key: text for key, (text, _) in settings.items() if text not in (None, "null")}
+    is_search = _is_search(settings)
+    for key in sorted(texts.keys() - {*SEARCH_KEYS * is_search, "", "_target_"}):
+        if key == "custom_search_space":
+            raise InputError(f"{settings[key][1]} is code that only Hydra's sweeper can run", remedy="use `params`")
+        notes.warn(f"{settings[key][1]} has no effect, as bindlaunch runs the sweep")
+    if not is_search:
+        for key in texts.keys() & {"", "_target_"}:
+            if "basic" not in str(texts[key]).lower():
+                raise InputError(f"{settings[key][1]}: this sweeper is not supported", remedy="use Optuna's, or none")
+        return {}
+    sampler, directions = _sampler(settings), re.findall(r"\w+", texts.get("direction") or "minimize")
+    if not directions or set(directions) - {"minimize", "maximize"}:
+        raise InputError(f"{settings['direction'][1]} must be minimize or maximize")
+    if not re.search(r"\b(tpe|random|grid)", sampler):
+        notes.warn(f"the sampler {excerpt(sampler)} is not supported", remedy="searching with TPE")
+    names = [f"{RETURN_VALUE}.{n}" for n in range(len(directions))] if directions[1:] else [RETURN_VALUE]
+    if directions[1:]:
+        notes.warn("of several directions, the first guides the search and says which trial is best")
+    options = {
+        "search_type": "random" if "random" in sampler or "grid" in sampler else "bayes",  # a grid in random order
+        "trials": texts.get("n_trials", USUAL_TRIALS),
+        "goal": [f"{name}={direction[:3]}" for name, direction in zip(names, directions)],
+        "seed": texts.get("sampler.seed"),
+        "random_starts": texts.get("sampler.n_startup_trials"),
+    }
+    return as_given(options, SWEEP_OPTIONS)
+
+
+def _axis(text: str, origin: str, includes_stop: bool = False) -> Axis:
     items, call = _items(text, origin), re.fullmatch(r"\s*(\w+)\((.*)\)\s*", text, re.DOTALL)
     if len(items) > 1 or not call:
         return _choices(items, origin) if len(items) > 1 else (text,)
@@ -81,7 +210,8 @@ def _axis(text: str, origin: str) -> Axis:
     if name == "choice":
         return _choices(inner, origin)
     if name == "range":
-        return _range(_numbers(inner, ("start", "stop", "step") if len(inner) > 1 else ("stop",), origin), origin)
+        numbers = _numbers(inner, ("start", "stop", "step") if len(inner) > 1 else ("stop",), origin)
+        return _range(numbers, origin, includes_stop)
     if name == "interval":
         ends = _numbers(inner, ("start", "end"), origin)
         if len(ends) != 2 or ends["start"] > ends["end"]:
@@ -133,8 +263,11 @@ def _numbers(items: Sequence[str], names: Sequence[str], origin: str) -> dict[st
     return numbers
 
 
-def _range(numbers: dict[str, Decimal], origin: str) -> tuple[str, ...]:
+def _range(numbers: dict[str, Decimal], origin: str, includes_stop: bool) -> Axis:
+    """Optuna's sweeper takes a range's stop too, where Hydra's own leaves it out."""
     start, stop, step = {"start": Decimal(0), "stop": Decimal(0), "step": Decimal(1), **numbers}.values()
+    if includes_stop and step > 0 and 0 <= (stop - start) / step < MAX_STEPS:
+        return Span(start, stop, step, False, False, origin)
     count = math.ceil((stop - start) / step) if step else 0
     if not 0 < count <= MAX_TRIALS:
         raise InputError(f"{origin}: the range must have 1 to {MAX_TRIALS} values", remedy="it leaves its stop out")

@@ -19,8 +19,8 @@ from bindlaunch.jobs.yamlfile import MAX_MERGE_DEPTH, YamlFile
 from bindlaunch.options.declaration import as_given
 from bindlaunch.options.jobs import MAX_TRIALS, NUMBER, SWEEP_OPTIONS
 
-KEYS = ("program", "command", "method", "metric", "parameters", "early_terminate", "run_cap")
-SERVERS_KEYS = ("name", "description", "project", "entity", "controller")  # which mean nothing without one
+KEYS = ("program", "command", "method", "metric", "parameters", "early_terminate", "run_cap", "project", "entity")
+SERVERS_KEYS = ("name", "description", "controller")  # which mean nothing without one
 PARAMETER_KEYS = ("value", "values", "probabilities", "distribution", "min", "max", "mu", "sigma", "a", "b", "q")
 SHAPES = r"(q_)?(inv_log_|log_)?(uniform|normal|beta)(_values)?"
 UNCAPPED_TRIALS = 100
@@ -65,7 +65,8 @@ def read_sweep(file: YamlFile, env: Mapping[str, str]) -> JobFile:
         else:
             axes[name] = axis
     command, given = _command(file, top, env), as_given(options, SWEEP_OPTIONS)
-    dialect = Dialect("wandb", nested=nested)
+    names = {f"WANDB_{key.upper()}": file.scalar(top[key], key) for key in ("project", "entity") if key in top}
+    dialect = Dialect("wandb", nested=nested, env={name: str(value) for name, value in names.items() if value})
     return JobFile(file.path, command, axes, defaults, sweep=given, warnings=tuple(file.warnings), dialect=dialect)
 
 
@@ -151,9 +152,11 @@ def _axis(file: YamlFile, name: str, node: Node, is_grid: bool) -> Axis:
         file.fail(
             node, f"a grid cannot go through all values of {excerpt(name)}", remedy="list some, or use `method: random`"
         )
+    if not steps:
+        file.fail(node, f"{excerpt(name)} has no values, as a grid leaves out its max", remedy="raise the max")
     q, start = Decimal(curve.multiple_of), Decimal(repr(curve.a))
     number = int if curve.multiple_of.isdigit() and start == int(start) else float
-    return tuple(repr(number(start + place * q)) for place in range(int(steps + 1e-9) + 1))
+    return tuple(repr(number(start + place * q)) for place in range(math.ceil(steps)))  # as numpy.arange counts
 
 
 def _curve(file: YamlFile, name: str, node: Node, form: Form, kind: str) -> Curve:

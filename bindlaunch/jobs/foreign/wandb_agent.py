@@ -6,6 +6,7 @@ W&B knows the types of values, so a parameter holds the value in Python's spelli
 from __future__ import annotations
 
 import ast
+import hashlib
 import json
 import os
 import re
@@ -22,6 +23,7 @@ from bindlaunch.options.jobs import NUMBER
 PREFIXES = {"args": "--", "args_no_hyphens": "", "args_append_hydra": "+", "args_override_hydra": "++"}
 MACROS = (*PREFIXES, "args_no_boolean_flags", "args_no_equals", "args_json", "args_json_file")
 JSON_FILE, YAML_FILE = "config.json", "wandb-config.yaml"
+OFFLINE_MODES = ("offline", "dryrun", "disabled")
 Config = dict[str, Any]
 
 
@@ -54,19 +56,25 @@ def with_arguments(target: Sequence[str]) -> tuple[str, ...]:
 
 
 def handover(
-    values: Config, folder: str, inherited: Mapping[str, str]
+    values: Config, folder: str, dialect: Dialect, inherited: Mapping[str, str]
 ) -> tuple[tuple[tuple[str, str], ...], dict[str, str]]:
-    """Return the files from which `wandb.init()` fills `wandb.config`, and the variables that lead it there."""
+    """Return the files from which `wandb.init()` fills `wandb.config`, and the run's variables."""
     path, entries = os.path.join(folder, YAML_FILE), {key: {"value": value} for key, value in values.items()}
     files = (
-        (path, yaml.safe_dump({"wandb_version": 1, **entries})),
+        (path, yaml.safe_dump({"wandb_version": 1, **entries}, sort_keys=False)),
         (os.path.join(folder, JSON_FILE), json.dumps(values)),
     )
-    return files, {
-        "WANDB_SWEEP_PARAM_PATH": path,
-        "WANDB_DIR": folder,
-        "WANDB_MODE": inherited.get("WANDB_MODE") or "offline",
-    }
+    mode = inherited.get("WANDB_MODE") or "offline"
+    env = {"WANDB_SWEEP_PARAM_PATH": path, "WANDB_DIR": folder, "WANDB_MODE": mode, "WANDB_RUN_ID": os.urandom(4).hex()}
+    if mode in OFFLINE_MODES:  # a server refuses the runs of a sweep that it does not know
+        env["WANDB_SWEEP_ID"] = sweep_id(os.path.dirname(folder))
+    if inherited.get("WANDB_SERVICE"):  # that of a parent, which the agent keeps from its runs too
+        env["WANDB_SERVICE"] = ""
+    return files, {**env, **dialect.env}
+
+
+def sweep_id(sweep_folder: str) -> str:
+    return hashlib.sha256(os.fsencode(os.path.abspath(sweep_folder))).hexdigest()[:8]
 
 
 def as_parameter(value: object) -> Value:

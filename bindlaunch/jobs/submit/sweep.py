@@ -49,6 +49,9 @@ def array_batch(slurm: Slurm, sweep: Sweep, name: str, list_nodes: ListNodes, no
     """Return nothing if no trial is left to do."""
     if slurm.avoid_blamed:
         raise InputError("--avoid-blamed is for one launch, not for an array", remedy="give --retries in its place")
+    if _has_steps(slurm):  # these then say how many ranks a trial has
+        size_of_trial = {"--nodes": str(slurm.nodes or 1), "--gpus": slurm.gpus or slurm.gres or "0"}
+        sweep = sweep._replace(settings={**sweep.settings, **size_of_trial})
     running, launch, array = sweep.options.running, sweep.launch, slurm.array
     submissions = os.path.join(running.dir, SUBMISSIONS)
     due, count = _left_to_submit(sweep, submissions, notes)

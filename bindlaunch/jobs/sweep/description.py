@@ -12,10 +12,11 @@ from typing import NamedTuple
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.jobs.grid import Axes, Exclusion, Parameters, grid_points, grid_size, names_of, random_points
 from bindlaunch.jobs.jobfile import NONE, Dialect, JobFile
-from bindlaunch.jobs.variables import fill_list, fill_text
-from bindlaunch.options.declaration import Given, as_given, given_by, options_of, read
+from bindlaunch.jobs.variables import PLACEHOLDER, fill_list, fill_text
+from bindlaunch.options.declaration import Given, among, as_given, flag_of, given_by, options_of, read, without
 from bindlaunch.options.jobs import Grid, Running, Stopping, SweepOptions
 from bindlaunch.options.launch import LaunchOptions, Program
+from bindlaunch.options.placement import Placement
 
 ID_DIGITS = 16
 RUN_ID = "current_run_id"
@@ -51,6 +52,7 @@ class Sweep(NamedTuple):
     recipe: Recipe = Recipe()
     dialect: Dialect = Dialect()
     step: tuple[str, ...] = ()  # the srun and launcher that start a trial which spans nodes
+    settings: Mapping[str, str] = NONE  # those that are no part of an id, and yet may change a result
 
     @property
     def options(self) -> SweepOptions:
@@ -97,7 +99,24 @@ def describe(file: JobFile, given: Given, target: Sequence[str], adds_run_id: bo
     for name in options.results.over:
         if name not in names:
             raise InputError(f"--over: {excerpt(name)} is not an axis", remedy=f"the axes are {', '.join(names)}")
-    return Sweep(command, file.by_device, given, names, count, trials, recipe, file.dialect)
+    settings = settings_of(given, file.by_device)
+    usable = {name.lstrip("-") for name in (*names, *file.defaults)}
+    if file.dialect == Dialect() and usable & set(PLACEHOLDER.findall(json.dumps([command, file.defaults]))):
+        settings["the file's format"] = "1"
+    if target and not launch.program.expand and PLACEHOLDER.search(" ".join(target)):
+        settings["--expand"] = "off"
+    return Sweep(command, file.by_device, given, names, count, trials, recipe, file.dialect, settings=settings)
+
+
+def settings_of(given: Given, by_device: Mapping[str, Parameters]) -> dict[str, str]:
+    """Where a trial runs and how it is watched do not count."""
+    launch = read(LaunchOptions, given)
+    ranks, devices = launch.placement.nproc_per_node, launch.placement.devices_per_rank
+    counts = Placement(nproc_per_node=None if ranks == 1 else ranks, devices_per_rank=None if devices == 1 else devices)
+    program = without(among(given, options_of(Program)), dict.fromkeys(("env", "env_file", "expand")))
+    typed = {**given_by(counts), **program}
+    settings = {flag_of(name): str(value) for name, value in typed.items()}
+    return {**settings, **({"device_parameters": json.dumps(by_device)} if by_device else {})}
 
 
 def no_command() -> InputError:
@@ -114,6 +133,8 @@ def _check(options: SweepOptions, dialect: Dialect) -> None:
         raise InputError(f"a {grid.search_type} search has no end of its own", remedy="add --trials N")
     if grid.search_type == "grid" and grid.trials and dialect.origin != "wandb":  # W&B's run_cap cuts a grid short
         raise InputError("a grid runs all its points", remedy="leave --trials out, or add --search-type random")
+    if grid.random_starts and grid.search_type == "grid":
+        raise InputError("--random-starts is for a bayes search", remedy="leave it out, or add --search-type bayes")
     if not stopping.early_stop and stopping != Stopping(target=stopping.target):
         raise InputError("--early-stop-factor and --early-stop-strict need --early-stop", remedy="add --early-stop 2")
     if (grid.search_type == "bayes" or stopping.early_stop or stopping.target is not None) and not options.results.goal:

@@ -25,15 +25,22 @@ class Guide:
         self._has_warned = self.has_reached_target = False
         self.poll_s = POLL_S if self._stopping.early_stop else None
         self._study = None
-        if sweep.is_bayes or self._stopping.early_stop:
+        self._costs: dict[str, float | None] = {}
+        is_studied = sweep.is_bayes or bool(self._stopping.early_stop)
+        needs_past = is_studied or self._stopping.target is not None
+        known = {trial.id: trial for trial in known_trials(sweep)} if needs_past else {}
+        if is_studied:
             from bindlaunch.jobs.sweep.study import Study  # Optuna takes a second
 
-            self._study = Study(sweep)
-        if self._study or self._stopping.target is not None:
-            # A run that was killed may not have told of its last trials.
-            for trial in known_trials(sweep):
-                if self._stopping.target is not None or (self._study and self._study.awaits(trial)):
-                    self._conclude(trial, store.TrialFolder(self._options.running.dir, trial.id).status())
+            self._study = Study(sweep, lambda name, cost: name in known and not self._stands(name, cost))
+        # The study may be new, a run may have been killed before it told of its last trials, or --metric may be new.
+        for trial in known.values():
+            status = self._folder(trial.id).status()
+            if store.is_due(status, self._options.running.retries, retry_failed=False):
+                continue
+            if self._study and self._study.lacks(trial, self._cost(trial.id, status), status["state"] == store.STOPPED):
+                self.started(trial, status)
+            self.ended(trial, status)
 
     def proposals(self) -> Iterator[Trial]:
         while self._study and self._is_bayes and (trial := self._study.propose()):
@@ -43,8 +50,7 @@ class Guide:
         if self._study:
             self._study.open(trial)
         if self._stopping.early_stop:
-            folder = store.TrialFolder(self._options.running.dir, trial.id)
-            series = MetricValues(self._name, folder, status, self._options.results)
+            series = MetricValues(self._name, self._folder(trial.id), status, self._options.results)
             self._watches[trial.id] = _Watch(series, self._sign, self._stopping)
 
     def is_hopeless(self, trial: Trial, has_ended: bool = False) -> bool:
@@ -59,23 +65,37 @@ class Guide:
             self._conclude(trial, status)
 
     def _conclude(self, trial: Trial, status: store.Document) -> None:
-        running, results, target = self._options.running, self._options.results, self._stopping.target
-        if store.is_due(status, running.retries, retry_failed=False):
+        if store.is_due(status, self._options.running.retries, retry_failed=False):
             return
-        folder = store.TrialFolder(running.dir, trial.id)
-        value = measure(folder, status, results).get(self._name) if status["state"] == store.SUCCEEDED else None
-        if status["state"] == store.SUCCEEDED and value is None and not self._has_warned:
-            self._has_warned = True
-            self._say(
-                f"{trial.id} gave no {excerpt(self._name)}; print `{self._name}: NUMBER`, "
-                "write it to $BINDLAUNCH_METRICS, or see --metric"
-            )
-        cost = None if (number := finite(value)) is None else self._sign * number
+        cost, target = self._cost(trial.id, status), self._stopping.target
         if self._study:
             self._study.close(trial, cost, was_stopped=status["state"] == store.STOPPED)
         if cost is not None and target is not None and cost <= self._sign * target and not self.has_reached_target:
             self.has_reached_target = True
+            value = self._sign * cost
             self._say(f"{trial.id} has reached the target with {self._name} {value}, so no more trials are started")
+
+    def _stands(self, trial_id: str, cost: float | None) -> bool:
+        """Say whether what the study knows of a trial is still true. A stopped one has no cost."""
+        status = self._folder(trial_id).status()
+        return "again" not in status and self._cost(trial_id, status) == cost
+
+    def _cost(self, trial_id: str, status: store.Document) -> float | None:
+        if status["state"] != store.SUCCEEDED:
+            return None
+        if (key := f"{trial_id}/{len(status['attempts'])}") not in self._costs:
+            metrics, problems = measure(self._folder(trial_id), status, self._options.results)
+            value = metrics.get(self._name)
+            self._costs[key] = None if (number := finite(value)) is None else self._sign * number
+            if value is None and not self._has_warned and (self._study or self._name not in problems):
+                self._has_warned = True
+                ways = f"print `{self._name}: NUMBER`, write it to $BINDLAUNCH_METRICS, or see --metric"
+                problem = problems.get(self._name)
+                self._say(f"{trial_id}: {problem}" if problem else f"{trial_id} gave no {excerpt(self._name)}; {ways}")
+        return self._costs[key]
+
+    def _folder(self, trial_id: str) -> store.TrialFolder:
+        return store.TrialFolder(self._options.running.dir, trial_id)
 
 
 class _Watch:

@@ -12,7 +12,7 @@ from bindlaunch.jobs.curves import Curve
 from bindlaunch.jobs.grid import Axis, Linked, Span
 from bindlaunch.jobs.jobfile import Dialect
 from bindlaunch.jobs.sweep import store
-from bindlaunch.jobs.sweep.description import Recipe, Sweep, Trial
+from bindlaunch.jobs.sweep.description import Recipe, Sweep, Trial, settings_of
 from bindlaunch.options.declaration import read
 from bindlaunch.options.jobs import Running
 
@@ -28,10 +28,11 @@ def save_manifest(path: str, sweep: Sweep, parts: Sequence[Sequence[Trial]], tur
         "recipe": recipe_document(sweep.recipe),
         "dialect": sweep.dialect._asdict(),
         "step": sweep.step,
+        "settings": sweep.settings,
         "turns": turns,
         "parts": [[trial._asdict() for trial in part] for part in parts],
     }
-    store.save(path, manifest)
+    store.save(path, manifest, private=True)
 
 
 def load_part(path: str, index: int) -> Sweep:
@@ -53,6 +54,7 @@ def load_part(path: str, index: int) -> Sweep:
         recipe._replace(axes={name: _axis(*entry) for name, entry in common.get("recipe", {}).get("axes", {}).items()}),
         Dialect(**common.get("dialect", {})),
         common.get("step", ()),
+        common["settings"] if "settings" in common else settings_of(common["options"], common["device_parameters"]),
     )
 
 

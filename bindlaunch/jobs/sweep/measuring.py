@@ -5,75 +5,106 @@ from __future__ import annotations
 import json
 import math
 import os
-import re
-from collections import deque
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from bindlaunch.errors import InputError
-from bindlaunch.jobs.foreign.wandb_log import Logged, find_log
-from bindlaunch.jobs.metrics import Series, as_number, last_match
+from bindlaunch.errors import InputError, excerpt
+from bindlaunch.jobs.foreign.wandb_log import Logged, find_logs
+from bindlaunch.jobs.metrics import AmbiguousError, ByName, ByPattern, GrowingLog, Reading, as_number
 from bindlaunch.jobs.sweep.store import RUNNING, Document, TrialFolder, contents
+from bindlaunch.masking import masked_text
 from bindlaunch.messages import say
 from bindlaunch.options.jobs import Results
 from bindlaunch.userfile import decode
 
 MAX_METRICS_MIB = 16
-AFTER_A_NAME = r"""["']?[ \t]*[:= ][ \t]*([-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|nan\b|inf\b))"""
+_by_name = cache(ByName)
+
+
+class Measured(NamedTuple):
+    metrics: dict[str, Any]
+    problems: dict[str, str]  # why a metric that the trial gave has no number, by its name
 
 
 class MetricValues:
-    """A metric's values in a trial's last attempt: those given to `wandb.log()`, or else those in its output."""
+    """A metric's values in a trial's last attempt: those given to wandb, or else those in its output."""
 
     def __init__(self, name: str, folder: TrialFolder, status: Document, options: Results) -> None:
-        attempt, pattern = status["attempts"][-1], dict(options.metric).get(name)
+        attempt, self._pattern = status["attempts"][-1], dict(options.metric).get(name)
         self._name, self._folder, self._since = name, folder, attempt["started"]
-        self._may_be_logged = not pattern
-        self._pattern, self._log = pattern or _usual_pattern(name), folder.file(attempt["log"])
-        self._series: Series | Logged = Series(self._pattern, self._log)
+        self._reader = ByPattern(self._pattern) if self._pattern else _by_name(name)
+        self._path = folder.file(attempt["log"])
+        self._log = GrowingLog(self._path)
+        self._logged: Logged | None = None
+        self._rank: str | None = None
+        self._qualifiers: set[str] = set()
 
     def new_numbers(self, is_complete: bool) -> Iterator[float]:
-        self._look_for_wandb()
-        return self._series.new_numbers(is_complete)
+        """Yield the values of a trial that may still run. Of several ranks, the first to print one counts."""
+        if self._rank is None:  # a value that is both printed and logged must count once
+            self._logged = self._logged or next((Logged(self._name, path) for path in self._wandb_logs()), None)
+            yield from self._logged.new_numbers() if self._logged else ()
+        for each in () if self._logged else self._new_readings(is_complete):
+            self._rank = each.rank if self._rank is None else self._rank
+            self._qualifiers.add(each.qualifier)
+            is_meant = not each.qualifier or len(self._qualifiers) == 1
+            if each.rank == self._rank and is_meant and each.number is not None:
+                yield each.number
 
-    def last(self) -> float | str | None:
-        self._look_for_wandb()
-        if isinstance(self._series, Logged) and (numbers := deque(self.new_numbers(is_complete=True), maxlen=1)):
-            return numbers[0]
-        text = last_match(self._pattern, self._log)
-        return text if text is None or (number := as_number(text)) is None else number
-
-    def _look_for_wandb(self) -> None:
+    def final(self, reduce: str, sign: int | None) -> Reading | None:
+        """Return the last value, the best or the mean."""
+        runs = self._wandb_logs()
+        summaries = ((path, each) for path in reversed(runs) if (each := Logged(self._name, path).summary()))
+        run, last = next(summaries, ("", None))
+        last = last or self._reader.last(self._path)
         if (
-            self._may_be_logged
-            and os.access(self._folder.file("wandb"), os.F_OK)
-            and (path := find_log(self._folder.path, self._since))
+            not last
+            or reduce == "last"
+            or (reduce == "best" and not sign)
+            or (reduce == "mean" and last.number is None)
         ):
-            self._series, self._may_be_logged = Logged(self._name, path), False
+            return last
+        printed = (each.number for each in self._new_readings(True) if each.qualifier == last.qualifier)
+        numbers = Logged(self._name, run).new_numbers() if run else (each for each in printed if each is not None)
+        number = _reduced(numbers, sign if reduce == "best" else None)
+        return last if number is None else last._replace(number=number)
+
+    def _new_readings(self, is_complete: bool) -> Iterator[Reading]:
+        texts = self._log.new_text(is_complete)
+        return (each for text in texts for each in self._reader.readings(text) if each.number is not None)
+
+    def _wandb_logs(self) -> list[str]:
+        may_exist = not self._pattern and os.access(self._folder.file("wandb"), os.F_OK)
+        return find_logs(self._folder.path, self._since) if may_exist else []
 
 
-def measure(folder: TrialFolder, status: Document, options: Results) -> dict[str, Any]:
+def measure(folder: TrialFolder, status: Document, options: Results) -> Measured:
+    if status["attempts"] and status["attempts"][-1].get("disk_full"):
+        return Measured({}, {})
     metrics, signs = dict(_from_file(folder.file(options.metrics_file), status["state"] == RUNNING)), dict(options.goal)
-    names = dict.fromkeys([*dict(options.metric), *(name for name in signs if name not in metrics)])
+    patterns, problems = dict(options.metric), {}
+    for name in signs.keys() & metrics.keys():
+        if isinstance(metrics[name], str) and (number := as_number(metrics[name])) is not None:
+            metrics[name] = number
+    names = dict.fromkeys([*patterns, *(name for name in signs if name not in metrics)])
     for name in names if status["attempts"] else ():
-        values, value = MetricValues(name, folder, status, options), None
-        if options.reduce == "mean" or (options.reduce == "best" and name in signs):
-            value = _reduced(values.new_numbers(is_complete=True), signs[name] if options.reduce == "best" else None)
-        if (found := values.last() if value is None else value) is not None:
-            metrics[name] = found
-    return metrics
+        try:
+            found = MetricValues(name, folder, status, options).final(options.reduce, signs.get(name))
+        except AmbiguousError as error:
+            problems[name] = f"{excerpt(name)} is ambiguous, as the log has {error}; give one of them as the --goal"
+            continue
+        if found and (found.number is not None or name in patterns):  # a pattern may be meant to pick out text
+            metrics[name] = found.text if found.number is None else found.number
+        if found and found.number is None and name in signs:
+            shown = excerpt(masked_text(found.text))
+            problems[name] = f"the last {excerpt(name)} is {shown}, which is not one number; see --metric"
+    return Measured(metrics, problems)
 
 
 def finite(value: object) -> float | None:
     is_number = isinstance(value, (int, float)) and not isinstance(value, bool) and abs(value) < 1e308
     return value if is_number else None  # type: ignore[return-value]
-
-
-@cache
-def _usual_pattern(name: str) -> re.Pattern[str]:
-    """`loss 0.5`, `loss: 0.5`, `loss=0.5` or `"loss": 0.5`, and not `val_loss`. A literal start is found fastest."""
-    return re.compile(rf"{re.escape(name)}(?<![\w/.-]{re.escape(name)}){AFTER_A_NAME}")
 
 
 def _reduced(numbers: Iterator[float], sign: int | None) -> float | None:

@@ -8,15 +8,16 @@ from collections.abc import Mapping, Sequence
 
 from bindlaunch.ascend.hccl import npus
 from bindlaunch.context.model import DEFAULT_PORT, Master, TrialPlace
+from bindlaunch.jobs.foreign import hydra
 from bindlaunch.jobs.sweep.arguments import NO_DEVICE, OTHER_DEVICES, device_case, expand_home
 from bindlaunch.jobs.sweep.description import Sweep, Trial
-from bindlaunch.jobs.sweep.words import TrialWords
+from bindlaunch.jobs.sweep.words import Masks, TrialWords
 from bindlaunch.notes import Notes
 from bindlaunch.planning.host import Host, linked
 from bindlaunch.planning.launch import Launch, followed, with_commands
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan_side_by_side
-from bindlaunch.policies.plan import Plan, Variables
+from bindlaunch.policies.plan import Plan, RankPlan, Variables
 from bindlaunch.policies.slots import Packing, Slot
 from bindlaunch.topology.model import Device, Topology
 
@@ -38,6 +39,12 @@ def plan_sweep(sweep: Sweep, topology: Topology) -> Launch:
 class Placer:
     def __init__(self, sweep: Sweep, launch: Launch) -> None:
         self._words, self._options, self._job, self.whole = TrialWords(sweep), sweep.options, launch.job, launch.plan
+        goals = (name.partition(".")[0] for name, _ in sweep.options.results.goal)
+        self._needs_callback = hydra.RETURN_VALUE in goals and "hydra" in (
+            sweep.dialect.origin,
+            sweep.options.grid.style,
+        )
+        self._shown_variables = Masks(sweep).derived_variables
         # The arguments are added for each trial, as they hold its placeholders too.
         self._arguments = launch.observed.target.arguments
         self._observed = launch.observed._replace(target=launch.observed.target._replace(arguments=()))
@@ -58,12 +65,26 @@ class Placer:
         numbered = tuple(rank._replace(rank=rank.local_rank) for rank in slot)
         placed = followed(self.whole._replace(ranks=numbered), self._observed, job)
         plan, ranks = with_commands(placed, self._observed, job), []
-        files, told = self._words.files(trial, self._observed.env)
+        files, told = self._words.files(trial, {**self._observed.env, **dict(self._observed.options.program.env)})
+        if plan.following and "PET_MASTER_PORT" not in self._observed.env:  # or each trial's torchrun takes the same
+            told["PET_MASTER_PORT"] = str(port)
         for rank in plan.ranks:
             words = self._words.of(trial, self._arguments, rank, len(slot))
-            env = Variables({**told, **rank.env, **self._words.env(trial, rank, len(slot))})
-            ranks.append(rank._replace(argv=(*rank.argv, *map(expand_home, words)), env=env))
+            env = {**told, **rank.env, **self._words.env(trial, rank, len(slot))}
+            words, env = self._with_callback(words, env)
+            argv, own = (*rank.argv, *map(expand_home, words)), self._own(rank)
+            ranks.append(rank._replace(argv=argv, env=Variables(env), own=own))
         return plan._replace(ranks=tuple(ranks), files=files)
+
+    def _with_callback(self, words: list[str], env: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+        """Have Hydra tell what its task returns, if that is a goal."""
+        if not self._needs_callback:
+            return words, env
+        paths = (env.get("PYTHONPATH", self._observed.env.get("PYTHONPATH")), hydra.CALLBACK_PATH)
+        return [*words, hydra.CALLBACK], {**env, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+    def _own(self, rank: RankPlan) -> tuple[str, ...]:
+        return tuple(name for name in rank.own if name not in self._shown_variables)
 
     def stop(self, supervisor: int) -> None:
         os.kill(supervisor, signal.SIGTERM)

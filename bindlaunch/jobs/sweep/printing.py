@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from bindlaunch.environment.placeholders import RANK_PLACEHOLDERS
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.sweep.arguments import shell_line
 from bindlaunch.jobs.sweep.description import Sweep, Trial, no_command
 from bindlaunch.jobs.sweep.placing import Placer, plan_sweep
-from bindlaunch.jobs.sweep.words import TrialWords
+from bindlaunch.jobs.sweep.words import TrialWords, without_secrets
 from bindlaunch.messages import say
 from bindlaunch.options.launch import Program
 from bindlaunch.planning.host import described_topology
@@ -18,7 +18,7 @@ from bindlaunch.policies.plan import RankPlan
 from bindlaunch.policies.slots import Slot
 
 
-def command_lines(sweep: Sweep, shell_start: str | None = None) -> Iterator[str]:
+def command_lines(sweep: Sweep, shell_start: str | None = None, secrets: Sequence[str] = ()) -> Iterator[str]:
     """Yield each trial's command as typed. What depends on the machine is filled in for its first slot."""
     trial_words, slot = TrialWords(sweep), None
     if not (sweep.command or shell_start):
@@ -29,8 +29,9 @@ def command_lines(sweep: Sweep, shell_start: str | None = None) -> Iterator[str]
 
     def line(trial: Trial, rank: RankPlan | None = None, ranks: int = 1) -> str:
         env = [f"{name}={value}" for name, value in trial_words.env(trial, rank, ranks).items()]
-        parts = (shell_line(env and ["env", *env]), shell_start, shell_line(trial_words.of(trial, start, rank, ranks)))
-        return " ".join(filter(None, parts))
+        groups = (env and ["env", *env], [shell_start or ""], trial_words.of(trial, start, rank, ranks))
+        before, (typed,), words = (without_secrets(group, secrets) for group in groups)
+        return " ".join(filter(None, (shell_line(before), typed, shell_line(words))))
 
     for trial in sweep.trials():
         text = "" if slot or sweep.by_device else line(trial)

@@ -10,12 +10,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from bindlaunch.errors import InputError, excerpt
+from bindlaunch.errors import InputError, abridged, counted, excerpt
 from bindlaunch.jobs.metrics import as_number
 from bindlaunch.jobs.sweep.arguments import shell_line
 from bindlaunch.jobs.sweep.description import RUN_ID, Trial
 from bindlaunch.jobs.sweep.measuring import finite, measure
-from bindlaunch.jobs.sweep.store import FORMAT, SUCCEEDED, TrialFolder
+from bindlaunch.jobs.sweep.store import FORMAT, SUCCEEDED, Document, TrialFolder
+from bindlaunch.jobs.sweep.versions import numbered
 from bindlaunch.messages import say
 from bindlaunch.notes import warning
 from bindlaunch.options.jobs import Results, ResultsFormat, SweepOptions
@@ -49,7 +50,16 @@ class SweepResults:
         self._folder, self._options = options.running.dir, options.results
         if self._options.reduce == "best" and not self._options.goal:
             say(warning("--reduce best needs a goal, so the last values count", remedy="add one, as --goal loss=min"))
+        self._problems: dict[str, list[str]] = {}
+        self._attempts: list[Document] = []
         self._found = [self._result(trial) for trial in trials]
+        numbers, self._differences = numbered(self._folder, self._attempts)
+        for result, number in zip(self._found, numbers):
+            result["version"] = number
+        for number, names in enumerate(self._differences, 2):
+            say(warning(f"not all trials ran alike: version {number} differs from {number - 1} in {abridged(names)}"))
+        for first, *more in self._problems.values():
+            say(warning(first + (f" (and so in {counted(len(more), 'more trial')})" if more else "")))
         named = (name for pairs in (self._options.goal, self._options.metric) for name, _ in pairs)
         self._metrics = list(dict.fromkeys([*named, *(name for each in self._found for name in each["metrics"])]))
         self._groups = _groups(self._found, self._options.over)
@@ -62,6 +72,7 @@ class SweepResults:
         order = _order(columns, options.sort or goal, len(next(iter(columns.values()))))
         if style == "json":
             document: Result = {"format": FORMAT, "trials": [_for_json(found[row]) for row in order]}
+            document["versions"] = [{"version": n, "changed": names} for n, names in enumerate(self._differences, 2)]
             document["best"] = self._best and {"id": self._best["id"], "command": self._best_words()}
             if options.over:
                 document["groups"] = [self._group_document(group) for group in groups]
@@ -69,20 +80,21 @@ class SweepResults:
         unordered = list(zip(*(map(_cell, values) for values in columns.values())))
         rows = [tuple(map(_cell, columns)), *(unordered[row] for row in order)]
         if style == "table":
-            best = self._best and self._best_words() and f"best: {self._best['id']}: {printable(self.best_command())}\n"
-            return table(rows) + (best or "")
+            line = printable(shell_line(self._best_words()))
+            return table(rows) + (f"best: {self._best['id']}: {line}\n" if self._best and line else "")
         text = io.StringIO()
         csv.writer(text).writerows([map(_no_formula, row) for row in rows])
         return text.getvalue()
 
-    def best_command(self) -> str:
+    def best_command(self) -> tuple[list[str], Sequence[str]]:
+        """Return the best trial's command, unmasked, and the secrets in it."""
         if not self._options.goal:
             raise InputError("nothing says which trial is best", remedy="add one such as --goal loss=min")
-        if not (words := self._best_words()):
+        if not (self._best and self._best_words()):
             raise InputError(
                 f"no trial has succeeded with a number for {self._options.goal[0][0]}", remedy="see --results"
             )
-        return shell_line(words)
+        return TrialFolder(self._folder, self._best["id"]).private_command()
 
     def picture(self) -> str:
         from bindlaunch.jobs.sweep.plot import plot
@@ -109,6 +121,10 @@ class SweepResults:
         folder = TrialFolder(self._folder, trial.id)
         status = folder.observed_status()
         last = status["attempts"][-1] if status["attempts"] else {}
+        self._attempts.append({key: last[key] for key in ("version", "wrote", "started") if key in last})
+        metrics, problems = measure(folder, status, self._options)
+        for name, text in problems.items():
+            self._problems.setdefault(name, []).append(f"{trial.id}: {text}")
         return {
             "id": trial.id,
             "state": status["state"],
@@ -116,15 +132,15 @@ class SweepResults:
             "attempts": len(status["attempts"]),
             "seconds": round(last["ended"] - last["started"], 3) if last.get("ended") else None,
             "parameters": trial.parameters,
-            "metrics": measure(folder, status, self._options),
+            "metrics": metrics,
         }
 
     def _best_words(self) -> list[str]:
         return TrialFolder(self._folder, self._best["id"]).command() if self._best else []
 
     def _trial_columns(self) -> Columns:
-        found = self._found
-        columns = {name: [result[name] for result in found] for name in FACTS}
+        found, facts = self._found, (*FACTS, "version") if self._differences else FACTS
+        columns = {name: [result[name] for result in found] for name in facts}
         _add(columns, "parameter", _varying([each["parameters"] for each in found], self._options.sort))
         _add(columns, "metric", {name: [each["metrics"].get(name) for each in found] for name in self._metrics})
         return columns

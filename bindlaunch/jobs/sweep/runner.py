@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from bindlaunch.context.model import DEFAULT_PORT
 from bindlaunch.errors import BindlaunchError, InputError, LaunchError, counted
+from bindlaunch.jobs.foreign import wandb_agent, wandb_log
 from bindlaunch.jobs.progress import Progress
 from bindlaunch.jobs.sweep import history, store
 from bindlaunch.jobs.sweep.description import Sweep, Trial
@@ -20,6 +21,8 @@ from bindlaunch.jobs.sweep.guide import Guide
 from bindlaunch.jobs.sweep.lock import Lock
 from bindlaunch.jobs.sweep.placing import Placer, plan_sweep
 from bindlaunch.jobs.sweep.store import TrialFolder
+from bindlaunch.jobs.sweep.versions import Versions
+from bindlaunch.jobs.sweep.words import Masks
 from bindlaunch.launch.supervise.detach import detach
 from bindlaunch.launch.supervise.launcher import Launcher
 from bindlaunch.messages import say
@@ -55,18 +58,27 @@ def lock_sweep(folder: str, beside_others: bool) -> Lock:
 
 def run_sweep(sweep: Sweep, report: Callable[[], str], in_background: bool = False) -> int:
     """Run what is due, and print the report. Return 0 if every trial has then succeeded."""
-    runner, folder = Runner(sweep, beside_others=False), sweep.options.running.dir
-    history.prepare_folder(sweep, runner.due)
+    history.require_booleans(sweep)
+    due, folder = history.due_trials(sweep), sweep.options.running.dir
+    runner = Runner(sweep, due, beside_others=False)
+    history.prepare_folder(sweep, due)
     if in_background and runner.total:
         return detach(partial(runner.run, report), runner.placer.whole, new_folder(os.path.join(folder, "detached")))
     return runner.run(report)
 
 
+def _mount_point(path: str) -> str:
+    path = os.path.realpath(path)
+    while not os.path.ismount(path):
+        path = os.path.dirname(path)
+    return path
+
+
 class Runner:
-    def __init__(self, sweep: Sweep, beside_others: bool, earlier_failures: int = 0) -> None:
+    def __init__(self, sweep: Sweep, due: list[Trial], beside_others: bool, earlier_failures: int = 0) -> None:
         self._sweep, self._options, self._failures = sweep, sweep.options.running, earlier_failures
-        self.due = history.due_trials(sweep)
-        self.total = min(len(self.due) + history.yet_to_propose(sweep), sweep.count if beside_others else MAX_TRIALS)
+        self._due = due
+        self.total = min(len(due) + history.yet_to_propose(sweep), sweep.count if beside_others else MAX_TRIALS)
         self._beside_others = beside_others
         topology = usable_topology(sweep.launch.machine)
         if sweep.step:
@@ -76,8 +88,8 @@ class Runner:
         else:
             self.placer = Placer(sweep, reserve(plan_sweep(sweep._replace(count=self.total), topology)))
         lock_sweep(self._options.dir, beside_others)
-        self._script = history.script_of(sweep)
-        self._env_names = [name for name, _ in sweep.launch.program.env]
+        self._versions, self._masks = Versions(sweep), Masks(sweep)
+        self._versions.create_key()
         self._running: dict[int, _Claimed] = {}
         self._stopped: set[int] = set()
         self._free = self.placer.slots[::-1]
@@ -89,6 +101,9 @@ class Runner:
             for note in self.placer.whole.messages:
                 say(note)
             say(f"running {counted(self.total, 'trial')}, {len(self._free)} at a time, in {self._options.dir}")
+        grid, slots = self._sweep.options.grid, len(self._free)
+        if self._sweep.is_bayes and self.total == grid.trials and slots > max(self.total / 2, 1):
+            say(f"{slots} of the trials start before any has a result, so they are random; see --parallel")
         self._launcher = launcher = Launcher(self.placer.supervision)
         self._progress = progress = Progress(self.total, "trials", launcher)
         # Only now, so that the threads of a search's libraries have the launcher's signals blocked too.
@@ -96,7 +111,7 @@ class Runner:
         on_start()
         with progress:
             try:
-                self._keep_busy(chain(self.due, self._guide.proposals()))
+                self._keep_busy(chain(self._due, self._guide.proposals()))
             finally:  # whatever went wrong here, the trials have their grace
                 if self._running:
                     launcher.tell(signal.SIGTERM)
@@ -169,8 +184,9 @@ class Runner:
 
         try:
             plan = self.placer.plan(running.trial, running.slot, running.port)
-            running.folder.describe(running.trial, self._sweep.command)
-            path = running.folder.begin(running.status, plan, self._script.digest, self._env_names)
+            running.folder.describe(running.trial, self._masks)
+            version = self._versions.save(self._versions.of(running.trial))
+            path = running.folder.begin(running.status, plan, self._masks, version)
             self._guide.started(running.trial, running.status)
             with os_errors(f"cannot write {path}"), open(path, "ab", buffering=0) as log:
                 pid = self._launcher.start(plan, self.placer.supervision, output=log.fileno(), on_end=on_end)
@@ -186,8 +202,15 @@ class Runner:
         self._progress.advance(f"{trial.id} was not started: {error}", notable=True)
 
     def _record(self, running: _Claimed, exit_status: int, state: str) -> None:
-        running.folder.describe(running.trial, self._sweep.command)
-        running.folder.end(running.status, exit_status, state)
+        folder, attempt = running.folder, running.status["attempts"][-1]
+        folder.describe(running.trial, self._masks)
+        if attempt.get("disk_full") or folder.ran_out_of_room(attempt, exit_status):
+            attempt["disk_full"], state = True, store.INTERRUPTED
+        if outputs := self._versions.written_by(running.trial, attempt):
+            attempt["wrote"] = outputs
+        folder.end(running.status, exit_status, state)
+        for path in wandb_log.find_logs(folder.path) if self._sweep.dialect.origin == "wandb" else ():
+            wandb_log.leave_sweep(path, wandb_agent.sweep_id(self._options.dir))
 
     def _settle(self, running: _Claimed, exit_status: int, was_stopped: bool) -> str:
         """Return how an attempt ended. Its supervisor has recorded that, unless it was killed or the disk failed."""
@@ -204,7 +227,7 @@ class Runner:
                 self._record(running, exit_status, state)
         except InputError as error:
             self._progress.say(f"that {running.trial.id} has {state} is not recorded: {error}")
-        return str(state)
+        return store.INTERRUPTED if running.status["attempts"][-1].get("disk_full") else str(state)
 
     def _ended(self, pid: int, exit_status: int) -> None:
         running = self._running.pop(pid)
@@ -227,7 +250,9 @@ class Runner:
         point = " ".join(f"{name}={trial.parameters[name]}" for name in self._sweep.axes)
         log = running.folder.file(status["attempts"][-1]["log"])
         detail = f" with status {exit_status}; see {log}" if failed else ""
-        self._progress.advance(f"{trial.id} {point}{point and ' '}{state}{detail}", notable=failed)
+        if status["attempts"][-1].get("disk_full"):
+            detail = f": the disk or quota of {_mount_point(log)} was full, so it stays due; make room, and resume"
+        self._progress.advance(f"{trial.id} {point}{point and ' '}{state}{detail}", notable=bool(detail))
         self._failures += failed
         if failed and self._failures == self._options.max_failures:
             self._progress.say(f"{counted(self._failures, 'trial')} failed (--max-failures), so no more are started")

@@ -10,16 +10,25 @@ from typing import NamedTuple
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.jobs.foreign import hydra, wandb, wandb_agent
 from bindlaunch.jobs.jobfile import JobFile, read_job, split_command
+from bindlaunch.jobs.sweep import code
 from bindlaunch.jobs.sweep.arguments import arguments
 from bindlaunch.jobs.sweep.description import Sweep, describe
 from bindlaunch.jobs.sweep.history import recalled
 from bindlaunch.jobs.variables import PLACEHOLDER, no_such_variable
 from bindlaunch.jobs.yamlfile import read_yaml
 from bindlaunch.messages import say
-from bindlaunch.options.declaration import Given
+from bindlaunch.options.declaration import Given, given_by
 from bindlaunch.options.jobs import Source
+from bindlaunch.options.launch import Program
+from bindlaunch.options.placement import Placement
 
 GENERATOR_COMMAND, GENERATOR_JOB_NAME = "deepspeed run_pretraining.py", "bert_large_experiment"
+# A launcher, and before its script, the option that says how many workers it starts.
+WORKERS = (
+    r"\b(?:torchrun|torch\.distributed\.(?:run|launch)|deepspeed|accelerate[ .-](?:commands\.)?launch|mpirun|mpiexec)"
+    r"(?: +(?!\S*\.py )\S+){0,40}? +(?:--nproc[\w-]*|--num[-_](?:gpus|accelerators|processes)|-np?)"
+    r"""[= ] *["']?([0-9]{1,4}\b|\{[\w.-]+\})"""
+)
 
 
 class Opened(NamedTuple):
@@ -48,9 +57,8 @@ def open_sweep(source: Source, given: Given, words: Sequence[str], job_name: str
         file = _named(file, job_name)
     sweep = describe(file, given, [start] if start else target, adds_run_id=bool(source.param_file))
     _note_surprises(file, sweep)
-    return Opened(
-        file, sweep._replace(given=recalled(sweep.given), command=_words_of(start) if start else sweep.command), start
-    )
+    sweep = sweep._replace(given=recalled(sweep.given), command=_words_of(start) if start else sweep.command)
+    return Opened(file, _with_workers(sweep), start)
 
 
 def _read(path: str, target: list[str], changes: Mapping[str, str]) -> tuple[JobFile, list[str]]:
@@ -68,8 +76,27 @@ def _read(path: str, target: list[str], changes: Mapping[str, str]) -> tuple[Job
         raise no_such_variable(name, ())
     if document and "hydra" not in keys:
         return wandb.read_sweep(document, os.environ), list(wandb_agent.with_arguments(target)) if target else []
-    file = hydra.read_overrides(target, document)
-    return file._replace(warnings=tuple(document.warnings) if document else ()), []
+    return hydra.read_overrides(target, document), []
+
+
+def _with_workers(sweep: Sweep) -> Sweep:
+    """Give each trial a device for each worker that its own launcher starts, unless the user has said how many."""
+    placement = sweep.launch.placement
+    if not sweep.axes or placement.nproc_per_node or placement.devices_per_rank:
+        return sweep
+    scripts = (code.source(word) for word in sweep.command if word.endswith(".sh") and os.path.isfile(word))
+    text = "\n".join([" ".join(sweep.command), *scripts]).replace("\\\n", " ")
+    counts = []
+    for count in re.findall(WORKERS, text):
+        name = count[1:-1] if PLACEHOLDER.fullmatch(count) else ""
+        values = sweep.recipe.axes.get(name, (sweep.recipe.defaults.get(name),)) if name else (count,)
+        if type(values) is not tuple or not all(str(value).isdigit() for value in values):
+            raise InputError(f"each trial starts {count} workers", remedy="give the most of them as --nproc-per-node")
+        counts += [int(str(value)) for value in values]
+    if max(counts, default=1) < 2:
+        return sweep
+    implied = given_by(Placement(nproc_per_node=max(counts)), Program(follow=True))
+    return sweep._replace(given={**sweep.given, **implied})
 
 
 def _named(file: JobFile, name: str) -> JobFile:

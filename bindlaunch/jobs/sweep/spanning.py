@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-import signal
-import subprocess
 
 from bindlaunch.context.model import DEFAULT_PORT
+from bindlaunch.environment.user import as_options
 from bindlaunch.jobs.sweep.arguments import expand_home
 from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.sweep.placing import Placer
@@ -18,6 +17,7 @@ from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan_side_by_side
 from bindlaunch.policies.plan import Plan, Variables
 from bindlaunch.policies.slots import Packing, Slot
+from bindlaunch.slurm import client
 from bindlaunch.topology.model import Topology
 
 STEP_SLACK_S = 10.0
@@ -47,16 +47,11 @@ class StepPlacer(Placer):
             if name.startswith(("BINDLAUNCH_TRIAL", "BINDLAUNCH_METRICS", "WANDB_"))
         }
         env[FAILURE_FILE] = os.path.join(words.folder(trial), f"failure.{os.urandom(4).hex()}")
-        own = [f"--env={name}={value}" for name, value in words.env(trial, rank, fills_ranks=False).items()]
-        command = map(expand_home, words.of(trial, self._sweep.command, rank, fills_ranks=False))
-        return plan._replace(ranks=(rank._replace(argv=(*self._sweep.step, *own, "--", *command), env=Variables(env)),))
+        command = words.of(trial, self._sweep.command, rank, fills_ranks=False)
+        command, own = self._with_callback(command, words.env(trial, rank, fills_ranks=False))
+        options, carriers = as_options(own)
+        argv = (*self._sweep.step, *options, "--", *map(expand_home, command))
+        return plan._replace(ranks=(rank._replace(argv=argv, env=Variables({**env, **carriers})),))
 
     def stop(self, supervisor: int) -> None:
-        """srun would answer TERM by killing its tasks at once. This reaches the job's steps, and not its script."""
-        subprocess.run(["scancel", f"--signal={signal.SIGTERM.name}", own_job()], stdin=subprocess.DEVNULL)
-
-
-def own_job() -> str:
-    """One element of an array has the id of the whole."""
-    array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-    return f"{array}_{index}" if array else os.environ["SLURM_JOB_ID"]
+        client.signal_steps(client.own_job(), "TERM")

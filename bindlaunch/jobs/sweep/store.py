@@ -2,31 +2,48 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import json
 import os
+import signal
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from bindlaunch import userfile
 from bindlaunch.errors import InputError
+from bindlaunch.jobs.foreign.hydra import CALLBACK
 from bindlaunch.jobs.sweep.description import Trial
 from bindlaunch.jobs.sweep.lock import Lock
+from bindlaunch.jobs.sweep.words import Masks
+from bindlaunch.masking import masked_variables, masked_words, secret_values
 from bindlaunch.policies.document import plan_document
-from bindlaunch.policies.plan import Plan
+from bindlaunch.policies.plan import Plan, masked_plan
 
 FORMAT = 1
 NEWEST_FORMAT = 2  # of a manifest, and of a stopped trial's status, which readers of format 1 would misread
 MAX_DOCUMENT_MIB = 256
+COMMAND_FILE = "command.json"
 PENDING, RUNNING, INTERRUPTED, FAILED, SUCCEEDED = "pending", "running", "interrupted", "failed", "succeeded"
 STOPPED = "stopped"  # early, because others did better
 Document = dict[str, Any]
-KINDS = {"state": str, "attempts": list, "parameters": dict, "options": dict, "ranks": list, "parts": list}
+KINDS = {
+    **dict.fromkeys(("attempts", "ranks", "parts", "words", "secrets"), list),
+    **dict.fromkeys(("parameters", "options", "settings", "files"), dict),
+    "state": str,
+}
+PROBE_BYTES, SECTOR_BYTES = 1 << 16, 512
+LOG_NOT_WRITTEN = 128 + signal.SIGPIPE
 ATTEMPT_KEYS = {"started", "ended", "status", "log", "interrupted"}
 
 
-def save(path: str, document: Mapping[str, Any]) -> None:
-    with userfile.os_errors(f"cannot write {path}"), userfile.draft_of(path) as draft, open(draft, "xb") as file:
+def save(path: str, document: Mapping[str, Any], private: bool = False) -> None:
+    with (
+        userfile.os_errors(f"cannot write {path}"),
+        userfile.draft_of(path) as draft,
+        open(userfile.create(draft, private=private), "wb") as file,
+    ):
         file.write(json.dumps({"format": FORMAT, **document}).encode() + b"\n")
 
 
@@ -109,36 +126,48 @@ class TrialFolder:
             lock.release()
         return status
 
-    def describe(self, trial: Trial, command: tuple[str, ...]) -> None:
+    def describe(self, trial: Trial, masks: Masks) -> None:
         """Write trial.json, unless it is there. A trial may have removed its own folder."""
         if not os.path.exists(path := self.file("trial.json")):
             with userfile.os_errors(f"cannot create {self.path}"):
                 os.makedirs(self.path, exist_ok=True)
-            save(path, {"id": trial.id, "command": command, "parameters": trial.parameters})
+            save(path, {"id": trial.id, "command": masks.command, "parameters": masks.trial(trial).parameters})
 
     def command(self) -> list[str]:
-        """Return what the first rank of the last attempt ran, with the variables that the user gave it."""
+        """Return what the first rank of the last attempt ran, with the user's variables, as anyone may see it."""
         if not os.path.exists(path := self.file("plan.json")):
             return []
-        rank = load(path, "ranks")["ranks"][0]
-        names = self.status()["attempts"][-1].get("env", ())
-        env = [f"{name}={rank['env'][name]}" for name in names if name in rank["env"]]
-        return [*(["env", *env] if env else []), *rank["argv"]]
+        rank, attempt = load(path, "ranks")["ranks"][0], self.status()["attempts"][-1]
+        env, names = rank["env"], attempt.get("env", ())
+        if not os.path.exists(self.file(COMMAND_FILE)):  # an earlier release wrote the plan, and masked nothing
+            env, argv = masked_variables(env, names), masked_words(rank["argv"], secret_values(env, names))
+            return _command(env, names, argv)
+        return _command(env, names, rank["argv"])
+
+    def private_command(self) -> tuple[list[str], Sequence[str]]:
+        """Return the same unmasked, and the secrets in it. Another user gets no more than `command`."""
+        if os.access(path := self.file(COMMAND_FILE), os.R_OK):
+            document = load(path, "words", "secrets")
+            return document["words"], document["secrets"]
+        rank, names = load(self.file("plan.json"), "ranks")["ranks"][0], self.status()["attempts"][-1].get("env", ())
+        return _command(rank["env"], names, rank["argv"]), secret_values(rank["env"], names, rank["argv"])
 
     def ask_again(self) -> None:
         """Make a finished trial due. Its results stand until it starts."""
         if (status := self.status())["state"] in (SUCCEEDED, STOPPED, FAILED):
             save(self.file("status.json"), {**status, "again": True})
 
-    def begin(self, status: Document, plan: Plan, script_digest: str | None, env: Sequence[str]) -> str:
+    def begin(self, status: Document, plan: Plan, masks: Masks, version: str) -> str:
         """Note a new attempt in `status` and on disk, and return the path of its log."""
-        number = len(status["attempts"]) + 1
-        save(self.file("plan.json"), plan_document(plan))
+        number, env = len(status["attempts"]) + 1, masks.variables
+        words = _command(plan.ranks[0].env, env, plan.ranks[0].argv)
+        save(self.file(COMMAND_FILE), {"words": words, "secrets": masks.secrets}, private=True)
+        save(self.file("plan.json"), plan_document(masked_plan(plan, os.environ)))
         for path, text in plan.files:
-            userfile.replace(path, text)
+            userfile.replace(path, text, private=True)
         log = f"attempt-{number}.log"
         attempt = {"host": os.uname().nodename, "started": time.time(), "ended": None, "status": None, "log": log}
-        attempt.update(interrupted=True, script=script_digest, env=env)
+        attempt.update(interrupted=True, version=version, env=env)
         status.update(format=FORMAT, state=RUNNING, attempts=[*status["attempts"], attempt])
         status.pop("again", None)
         save(self.file("status.json"), status)
@@ -146,6 +175,20 @@ class TrialFolder:
             with userfile.os_errors(f"cannot move {metrics}"):
                 os.replace(metrics, self.file(f"attempt-{number - 1}.metrics.json"))
         return self.file(log)
+
+    def ran_out_of_room(self, attempt: Document, exit_status: int) -> bool:
+        """Say whether a full disk or quota may have cut the log of an attempt that has just ended, or made it fail."""
+        if not os.path.isfile(log := self.file(attempt["log"])):
+            return False
+        size = os.path.getsize(log)
+        if exit_status == LOG_NOT_WRITTEN and size % SECTOR_BYTES == 0:  # there may be room again by now
+            return True
+        probe = self.file(".probe")
+        is_full = not _can_append(probe, PROBE_BYTES if exit_status else 1)
+        with contextlib.suppress(OSError):
+            os.unlink(probe)
+        # A log that has room for one more byte has been refused none.
+        return is_full and bool(exit_status or not _can_append(log, 1))
 
     def end(self, status: Document, exit_status: int, state: str) -> None:
         status["attempts"][-1].update(
@@ -159,6 +202,25 @@ class TrialFolder:
             with userfile.os_errors(f"cannot write {path}"), open(path, "r+") as file:
                 file.write(json.dumps(status) + "\n")
                 file.truncate()
+
+
+def _command(env: Mapping[str, str], names: Sequence[str], argv: Sequence[str]) -> list[str]:
+    pairs = [f"{name}={env[name]}" for name in names if name in env]
+    return [*(["env", *pairs] if pairs else []), *(word for word in argv if word != CALLBACK)]
+
+
+def _can_append(path: str, count: int) -> bool:
+    """The file is left as it was. NFS reports a full disk only when the file is closed."""
+    size = os.path.getsize(path) if os.path.exists(path) else 0
+    try:
+        with open(path, "ab") as file:
+            file.write(b"\n" * count)
+    except OSError as error:
+        return error.errno not in (errno.ENOSPC, errno.EDQUOT)
+    finally:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+    return True
 
 
 def outcome(exit_status: int, interrupted: bool) -> str:

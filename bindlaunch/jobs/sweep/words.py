@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from bindlaunch.environment.placeholders import fill, fill_words, placeholders
 from bindlaunch.errors import InputError, excerpt
@@ -14,12 +15,16 @@ from bindlaunch.jobs.sweep.description import Sweep, Trial
 from bindlaunch.jobs.variables import (
     MAX_LENGTH,
     OWN_PLACEHOLDERS,
+    PLACEHOLDER,
     Names,
     added_length,
+    as_text,
     fill_list,
     fill_text,
     fill_value,
 )
+from bindlaunch.jobs.yamlfile import Value
+from bindlaunch.masking import MASK, SHORTEST_SECRET, masked, masked_words, secret_values
 from bindlaunch.policies.plan import RankPlan
 
 HYDRA_FOLDER = "hydra.run.dir"  # by default it is named by the second, so trials would share it
@@ -63,7 +68,7 @@ class TrialWords:
         if not self._program.env:
             return {}
         filled, names = self._filled(trial, self._parameters(trial, rank))
-        if self._dialect.origin == "bindlaunch":  # format 1 had no --env, so here its parameters are filled in too
+        if self._dialect.origin == "bindlaunch":  # here parameters are filled in with either format
             names = {**{short: filled[name] for name, short in _short_names(filled).items()}, **names}
         values = placeholders(rank, ranks) if rank and fills_ranks else {}
         return {name: expand_home(fill(fill_text(text, names), values)) for name, text in self._program.env}
@@ -72,7 +77,8 @@ class TrialWords:
         """Return the files that hand the parameters over, and the variables that name them."""
         if self._dialect.origin != "wandb":
             return (), {}
-        return wandb_agent.handover(wandb_agent.config(trial.parameters, self._dialect), self.folder(trial), inherited)
+        values = wandb_agent.config(trial.parameters, self._dialect)
+        return wandb_agent.handover(values, self.folder(trial), self._dialect, inherited)
 
     def _parameters(self, trial: Trial, rank: RankPlan | None) -> Parameters:
         if not (rank and self._by_device):
@@ -99,6 +105,44 @@ class TrialWords:
             if name in usable:
                 names[usable[name]] = filled[name]
         return filled, names
+
+
+class Masks:
+    """The secrets that a sweep's commands and variables may hold. What an axis lists is there to be shown."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        env, self._axes = dict(sweep.launch.program.env), sweep.axes
+        cases = (*sweep.by_device.values(), sweep.recipe.defaults)
+        words = [*sweep.command, *(f"{name}={as_text(value)}" for case in cases for name, value in case.items())]
+        text = " ".join([*words, *env.values()])
+
+        def secrets(own: Sequence[str]) -> list[str]:
+            found = (value for value in secret_values({**os.environ, **env}, own, words) if value in text)
+            pieces = {piece for value in found for piece in PLACEHOLDER.split(value)[::2]}
+            return sorted((piece for piece in pieces if len(piece) >= SHORTEST_SECRET), key=len, reverse=True)
+
+        self.named_secrets = secrets([])  # a printed script keeps the other variables, so that it runs
+        self.secrets = secrets([name for name in env if not PLACEHOLDER.search(env[name])])
+        self.command = masked_words(sweep.command, self.secrets)
+        self.variables = list(env)
+        self.derived_variables = [name for name in env if not PLACEHOLDER.sub("", env[name]).strip("-_./")]
+        self._shown = cache(self._masked)
+
+    def trial(self, trial: Trial) -> Trial:
+        shown = {name: self._shown(name, value) for name, value in trial.parameters.items() if name not in self._axes}
+        return trial._replace(parameters={**trial.parameters, **shown})
+
+    def _masked(self, name: str, value: Value) -> Value:
+        if isinstance(value, tuple):
+            return tuple(masked(name, word) for word in masked_words(value, self.secrets))
+        return masked(name, without_secrets([value], self.secrets)[0]) if isinstance(value, str) else value
+
+
+def without_secrets(words: Sequence[str], secrets: Sequence[str]) -> list[str]:
+    """Mask a command that is printed to be run, in which `--max_token 512` must stay."""
+    for secret in secrets:
+        words = [word.replace(secret, MASK) for word in words]
+    return list(words)
 
 
 def _short_names(parameters: Parameters) -> dict[str, str]:
