@@ -1,0 +1,4 @@
+import time
+
+print("step 1")
+time.sleep(60)

@@ -1,0 +1,3 @@
+wandb_version: 1
+x:
+  value: 3
