@@ -80,6 +80,12 @@ def test_with_no_pid_it_finds_the_ranks_and_not_their_launchers_or_loaders(jobs)
     assert {pid: pid in found for pid in ours} == ours and table.startswith("RANK") and table.endswith("no findings\n")
 
 
+@needs.module("setproctitle")
+def test_ranks_that_have_changed_their_title_are_found(jobs):
+    audit = audited(jobs, "import setproctitle; setproctitle.setproctitle('trainer')", ranks=2)
+    assert [rank["rank"] for rank in audit["ranks"]] == [0, 1] and kinds(audit) == []
+
+
 def test_processes_that_vanish_are_no_crash(jobs):
     assert observe([Rank(2**22 + 1, 0, 0, {}, (2**22 + 1,))], 0) == []
     assert "no process" in refusal(run("check", 2**22 + 1))

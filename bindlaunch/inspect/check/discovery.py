@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
+import re
+import struct
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -20,6 +23,8 @@ from bindlaunch.policies.plan import BEFORE_BINDING, PLANNED_CPUS
 
 # Only launchers set these. Scripts often set MASTER_PORT, and their data loaders inherit that.
 JOB_MARKERS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
+HEAP_BYTES = 256 << 20  # the copy is made when setproctitle is first used, which is early
+VARIABLE = re.compile(rb"([^=\0]+)=([^\0]*)")
 
 
 class Rank(NamedTuple):
@@ -53,6 +58,9 @@ class _Processes:
             for each in psutil.process_iter(attributes)
             if each.info["status"] != psutil.STATUS_ZOMBIE
         }
+        for pid, info in self.infos.items():
+            if info["environ"] == {} and _is_retitled_python(pid):
+                info["environ"] = _moved_environment(pid)
         self._children: dict[int, list[int]] = {}
         for pid, info in self.infos.items():
             self._children.setdefault(info["ppid"], []).append(pid)
@@ -151,3 +159,28 @@ def _identity(env: Mapping[str, str]) -> tuple[int, int | None, object] | None:
             return task.rank, task.local_rank, (task.launcher, job)
     rank = whole_number(env.get("RANK_ID"))
     return None if rank is None else (rank, None, job)
+
+
+def _is_retitled_python(pid: int) -> bool:
+    """setproctitle writes over what /proc/PID/environ shows, which keeps its length."""
+    return bool(processes.read(pid, "environ")) and "python" in processes.read(pid, "maps")
+
+
+def _moved_environment(pid: int) -> dict[str, str]:
+    """Return the copy that setproctitle has made on the heap: an array of pointers, one of which leads to PATH."""
+    heaps = re.findall(r"^(\w+)-(\w+) .*\[heap\]$", processes.read(pid, "maps"), re.MULTILINE)
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/mem", "rb", 0) as memory:
+        start = int(heaps[0][0], 16)
+        heap = os.pread(memory.fileno(), min(int(heaps[-1][1], 16) - start, HEAP_BYTES), start)
+        words = memoryview(heap).cast("P")
+
+        def variable(index: int) -> tuple[str, str] | None:
+            found = VARIABLE.match(heap, words[index] - start) if 0 <= words[index] - start < len(heap) else None
+            return (os.fsdecode(found[1]), os.fsdecode(found[2])) if found else None
+
+        for path in re.finditer(rb"PATH=(?<=\0PATH=)", heap):
+            place = heap.find(struct.pack("P", start + path.start()))
+            if place >= 0 and place % words.itemsize == 0:
+                sides = (itertools.count(place // words.itemsize, step) for step in (-1, 1))
+                return dict(each for side in sides for each in iter(map(variable, side).__next__, None))
+    return {}
