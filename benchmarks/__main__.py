@@ -23,7 +23,7 @@ from benchmarks.hardware import doctoring, locating
 from benchmarks.joining import joining, many_nodes
 from benchmarks.measuring import BINDLAUNCH, Command, launchers, medians, seconds_to_call, show, start, wait_for_files
 from benchmarks.sweeps import results, searching, stopping_early
-from benchmarks.why import asking, naming
+from benchmarks.why import asking, naming, reading_dumps, reading_logs
 from tests.support.machines import dgx_a100
 from tests.support.tables import table
 
@@ -180,7 +180,7 @@ BENCHMARKS = {
         stopping_early,
     )
 }
-ON_REQUEST = {"naming": naming, **warm.BENCHMARKS}
+ON_REQUEST = {"naming": naming, "reading_logs": reading_logs, "reading_dumps": reading_dumps, **warm.BENCHMARKS}
 
 
 def main() -> None:

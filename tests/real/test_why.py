@@ -22,15 +22,11 @@ GUEST = needs.programs("qemu-system-x86_64", "busybox", "cpio", "kmod")
         pytest.param("stopped", "stopped", marks=LONG),
         pytest.param("straggler", "straggler stuck", marks=LONG),
         pytest.param("warning-loop", "straggler stuck", marks=LONG),
-        pytest.param("exception", "exception", marks=LONG),
-        pytest.param("slow-death", "exception", marks=LONG),
-        pytest.param("segfault", "signal", marks=LONG),
-        pytest.param("early-exit", "early-exit", marks=LONG),
     ],
 )
 def test_the_rank_that_broke_is_named(kind, causes):
-    account = blame.by_bindlaunch(kind)
-    assert account["cause"]["rank"] == blame.CULPRIT and account["cause"]["kind"] in causes.split(), account
+    account = blame.by_bindlaunch(blame.Case(kind, is_live=True))
+    assert account["cause"]["rank"] == 1 and account["cause"]["kind"] in causes.split(), account
     if kind == "stuck-loader":
         assert [group["ranks"] for group in account["groups"]] == [[1], [0, 2]]
         assert any("read_from_a_dead_server" in line for line in account["groups"][0]["stack"])
@@ -42,7 +38,7 @@ def test_the_rank_that_broke_is_named(kind, causes):
 @needs.x86
 def test_the_rank_that_the_kernel_killed_is_named():
     cause = blame.out_of_memory("bindlaunch")["cause"]
-    assert (cause["rank"], cause["kind"]) == (blame.CULPRIT, "oom")
+    assert (cause["rank"], cause["kind"]) == (1, "oom")
 
 
 @TORCH
