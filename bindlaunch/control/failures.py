@@ -80,7 +80,7 @@ FAILURES = (
             is_logged=True, explains=("killed", "loader-killed")),
     Failure("host-oom", r"DefaultCPUAllocator: (can't allocate|not enough) memory|^MemoryError|std::bad_alloc",
             "program", "once", "ask for more memory, or load less at once", "PyTorch; Python"),
-    Failure("nccl-shm", r"failed to extend /dev/shm/nccl-|Error while creating shared memory segment /dev/shm/nccl-",
+    Failure("nccl-shm", r"failed to extend /dev/shm/nccl-|Error while creating shared memory segment \S*nccl-",
             "program", "stop", "enlarge /dev/shm, as with docker's --shm-size", "NCCL", is_logged=True),
     Failure("shm-full",
             r"Unexpected bus error|unable to allocate shared memory|unable to write to file </torch_"
@@ -168,12 +168,16 @@ FAILURES = (
             r"Connection closed by (remote )?peer|remote process exited|ncclRemoteError|NCCL communicator was aborted"
             r"|gloo.*(Connection reset by peer|Broken pipe|Socket (unexpectedly )?closed)"
             r"|Call to recv from .* failed : (Connection reset|Broken pipe)|suspect remote error"
+            r"|Horovod has been shut down"
             r"|DistNetworkError: (Failed to (recv|send)|Connection reset|Broken pipe)",
-            "victim", "retry", _ELSEWHERE, "NCCL; gloo; PyTorch; CANN", is_logged=True),
+            "victim", "retry", _ELSEWHERE, "NCCL; gloo; PyTorch; CANN; Horovod", is_logged=True),
     Failure("worker-died",
             r"ChildFailedError|ProcessExitedException|EngineDeadError|WorkerProc initialization failed"
             r"|Engine core initialization failed|Worker failed with error",
             "victim", "retry", "look for the worker's own error, further up", "PyTorch; vLLM"),
+    Failure("nccl-system", r"unhandled system error|ncclSystemError",
+            "unknown", "retry", "NCCL_DEBUG=WARN shows the reason; in a container it is often a small /dev/shm", "NCCL",
+            may_be_victim=True),
     # The scheduler
     Failure("preempted", r"DUE TO (PREEMPTION|JOB REQUEUE)",
             "passing", "retry", "resume from the last checkpoint", "Slurm", is_logged=True),

@@ -231,7 +231,10 @@ def _endings(sources: Sequence[_Source], tasks: dict[Name, _Exit], host: str, is
         del exits[UNNAMED]  # it is one of those that have spoken
     if is_out_of_memory and not any(end.code in (-9, 137, 247) for end in exits.values()):
         exits.setdefault(UNNAMED, _Exit(max(places.values(), default=0), -9))
-    numbers = [rank for rank in (*errors, *exits) if isinstance(rank, int) and rank <= MAX_ID]
+    # A program's own lines may begin with a number too, so such labels count only where they stand before an error.
+    labels = {source.label for source in sources if source.is_one_rank}
+    known = [*(errors if labels & places.keys() else errors.keys() - labels), *exits]
+    numbers = [rank for rank in known if isinstance(rank, int) and rank <= MAX_ID]
     ranks = dict.fromkeys([*range(max(numbers, default=-1) + 1), *places, *exits])
     return [
         _ending(rank, hosts.get(rank, host), errors.get(rank), places.get(rank), exits.get(rank), is_out_of_memory)
@@ -257,15 +260,14 @@ def _attribute(
         found = [each for each in [error_in(lines[:cut])] if each.role in ("own", "victim")]
     own = [each for each in found if each.role == "own"]
     mine = source.exits or exits
-    wordless = [rank for rank, end in mine.items() if rank not in places and not end.stopped and end.code != -9]
+    wordless = [rank for rank, end in mine.items() if rank not in places and end.code not in (-9, -15)]
     wordless.sort(key=lambda rank: mine[rank].line)
     # What a library or a parent prints without a label often repeats a rank's own words.
     known = {each.failure or each.text for each in errors.values()}
-    if not found or (not wordless and (not own or own[-1].failure in known or own[-1].text in known)):
+    error = (own or found or [RankError()])[-1]
+    is_news = bool(own) and (error.failure or error.text) not in known and (error.is_uncaught or not error.is_exception)
+    if not found or (places and not wordless and not is_news):
         return
-    if places and not wordless and not own[-1].is_uncaught and own[-1].is_exception:
-        return
-    error = (own or found)[-1]
     alike = [each for each in found if (each.failure or each.text) == (error.failure or error.text)]
     is_clear = len(alike) == len(found) or len(wordless) == 1
     for rank in (wordless[: len(alike)] if is_clear else []) or [UNNAMED]:

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Optional
 
-from bindlaunch.control.failures import FAILURES, LOGGED, Failure, failure_in
+from bindlaunch.control.failures import LOGGED, Failure, failure_in
 from bindlaunch.job.cause import RankError, Role
 
 MESSAGE_LINES = 12  # of an exception; NCCL and CANN give the reason some lines down
@@ -17,6 +17,8 @@ CONTROLS = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b
 RANK_PREFIX = re.compile(r"\[rank(\d{1,7})\]: ?")
 GROUP_MARGIN = re.compile(r" *[|+] (?!-)")
 START = re.compile(r"Traceback \(most recent call last\)")
+HEADINGS = ("", "Original", "Exception Group")
+NO_DIGITS = str.maketrans("123456789", "0" * 9)
 FRAME = re.compile(r'\s+File "([^"]*)", line (\d+)(?:, in (\S+))?|│ (\S+):(\d+) in (\S+)')
 EXCEPTION = re.compile(r"(?:[A-Za-z_][\w<>]*\.)*(?:[A-Za-z_]\w*(?:Error|Exception)|[A-Z]\w*[a-z]\w*|error)(?::|$)")
 SURE_EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception|Interrupt)(?:: |:?$)")
@@ -36,7 +38,8 @@ INTERRUPTED = re.compile(
     r"KeyboardInterrupt|SystemExit|SIGTERM|SignalException|killed by signal: Terminated|Received a dump signal"
     r"|after attempting to dump debug info, due to (?!.*watchdog hang)"
 )
-AWAITED = re.compile(r"Ranks? ([\d, ]{1,200}) failed to pass monitoredBarrier")
+# The second is the store's key for a rank's address in gloo's default group.
+AWAITED = re.compile(r"Ranks? ([\d, ]{1,200}) failed to pass monitoredBarrier|keys: /default_pg/0//cpu//0/(\d+)")
 
 
 class _Raised:
@@ -103,9 +106,14 @@ def _exceptions(lines: Sequence[str]) -> Iterator[_Raised]:
     """Yield Python's tracebacks, plain, grouped or boxed by rich, and C++'s uncaught exceptions."""
     current: Optional[_Raised] = None
     state = "outside"  # or: announced (a traceback is to come, and belongs to `current`), frames, message
-    in_group, is_first_frame = False, True
+    in_group, is_first_frame, margin_of_log = False, True, ""
     for number, whole in enumerate(lines):
         line = RANK_PREFIX.sub("", whole, 1)
+        # A logger may put its time and level before each line.
+        if (start := START.search(line)) and line[: start.start()].strip(" ╭─+|") not in HEADINGS:
+            margin_of_log = line[: start.start()].translate(NO_DIGITS)
+        if margin_of_log and line[: len(margin_of_log)].translate(NO_DIGITS) == margin_of_log:
+            line = line[len(margin_of_log) :]
         in_group = "Exception Group Traceback" in line or (in_group and line.lstrip()[:1] in "|+")
         if in_group and (margin := GROUP_MARGIN.match(line)):
             line = line[margin.end() :]
@@ -136,6 +144,8 @@ def _exceptions(lines: Sequence[str]) -> Iterator[_Raised]:
                 yield current
             elif not re.match(r"\[[EFWI][\d ]", line):
                 message.append(line)
+        if current and start and line.startswith("╭"):  # rich's hook; a long path spoils its frames
+            current.is_uncaught = True
         if current and frame and state == "frames":
             path, row, function = frame.groups()[:3] if frame[2] else frame.groups()[3:]
             current.place = f"{path.rpartition('/')[2]}:{row}"
@@ -160,11 +170,12 @@ def _error_of(raised: _Raised, lines: Sequence[str]) -> RankError:
     kept = [n for n, row in enumerate(rows) if _role(raised.messages[n][0], row) == role]
     row = next(filter(None, (rows[n] for n in reversed(kept))), None)
     text = raised.messages[kept[-1]][0]
-    if role == "victim" or row is None or row.name in ("device-error", "loader-killed"):
+    is_vague = row is None or row.name in ("device-error", "loader-killed", "nccl-system")
+    if is_vague or role == "victim":
         # A library may have logged the reason, and raised something vague.
         before = "\n".join(lines[max(0, raised.start - 4 * MESSAGE_LINES) : raised.start])
         logged = failure_in(before, [each for each in LOGGED if each.fault != "victim"])
-        row = logged if logged and (role != "victim" or logged.fault == "node" or logged.may_be_victim) else row
+        row = logged if logged and (is_vague or logged.fault == "node" or logged.may_be_victim) else row
     is_last = raised.has_prefix or _is_quiet(lines, raised.end)
     error = _record(text, row, messages[kept[0]], raised.place, is_last)
     role = role if role == "interrupted" else error.role
@@ -173,10 +184,12 @@ def _error_of(raised: _Raised, lines: Sequence[str]) -> RankError:
 
 def _logged_error(lines: Sequence[str]) -> Optional[RankError]:
     """Return what a library has logged before it ended the process."""
-    numbers = [n for n, line in enumerate(lines) if not NOISE.match(line) or "what():" in line]
+    # Most lines differ from an earlier one only by their numbers, and the table is slow.
+    latest = {line if "Xid" in line or "code" in line else line.translate(NO_DIGITS): n for n, line in enumerate(lines)}
+    numbers = sorted(n for n in latest.values() if not NOISE.match(lines[n]) or "what():" in lines[n])
     if row := failure_in("\n".join(lines[n] for n in numbers), LOGGED):
         number = next((n for n in reversed(numbers) if failure_in(lines[n], [row])), numbers[-1])
-    elif fatal := [n for n in numbers if FATAL.match(lines[n]) or INTERRUPTED.search(lines[n]) if lines[n][0] != " "]:
+    elif fatal := [n for n in numbers if FATAL.match(lines[n]) or INTERRUPTED.search(lines[n])]:
         number = fatal[-1]
     else:
         return None
@@ -186,8 +199,9 @@ def _logged_error(lines: Sequence[str]) -> Optional[RankError]:
 
 def _last_words(lines: Sequence[str]) -> RankError:
     """A shell, argparse or sys.exit("...") says in one line why it ends."""
-    last = next((line for line in reversed(lines) if not NOISE.match(line)), "")
-    if (row := failure_in(last, FAILURES)) or SURE_EXCEPTION.match(last):
+    said = [line for line in lines if not NOISE.match(line)][-QUIET_LINES:] or [""]
+    last = next(filter(SURE_EXCEPTION.match, reversed(said)), said[-1])
+    if (row := failure_in(last)) or SURE_EXCEPTION.match(last):
         return _record(last, row, last, "", True)
     return RankError()
 
@@ -211,7 +225,7 @@ def _record(text: str, row: Optional[Failure], message: str, place: str, is_last
         failure=row.name if row else None,
         fingerprint=_fingerprint(text, row, place),
         is_last=is_last,
-        blames=tuple(map(int, re.findall(r"\d{1,7}", awaited[1]))) if awaited else (),
+        blames=tuple(map(int, re.findall(r"\d{1,7}", awaited[1] or awaited[2]))) if awaited else (),
     )
 
 

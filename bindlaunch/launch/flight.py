@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import glob
 import io
 import os
@@ -63,13 +64,16 @@ def dumps_between(prefixes: Iterable[str], owner: int, began: float, ended: floa
 
 def read_dumps(paths: Iterable[str], notes: list[str]) -> dict[int, Dump]:
     """Return the dumps by the ranks that end their names. One that cannot be read gets a note."""
-    dumps = {}
+    dumps, was_collecting = {}, gc.isenabled()
+    gc.disable()  # a dump is many small objects and no cycle, and looking for one would double the time
     for path in paths:
         try:
             if number := re.search(r"([0-9]{1,9})(\.pkl|\.pickle)?$", path):
                 dumps[int(number[1])] = _read_once(path, _stamp(path))
         except InputError as error:
             notes.append(str(error))
+    if was_collecting:
+        gc.enable()
     return dumps
 
 

@@ -67,6 +67,8 @@ LOGS = {
         ],
         (3, "n1", "bug", True),
     ),
+    "numbers that are no labels": (["9: 0.5", *raised("[rank0]: ", BAD), *CULPRIT], (0, None, "bug", True)),
+    "a victim alone": (raised("", GLOO), ("a rank", None, "peer-gone", False)),
     "a hang": ([TIMEOUT.format(rank) for rank in (0, 1, 3)], (2, None, "unresponsive", False)),
     "srun": (
         [*interleaved(raised(" 0: ", GLOO), raised("11: ", BAD)), "srun: error: n5: tasks 10-11: Terminated"],

@@ -44,11 +44,15 @@ def read_log(path: str) -> Account:
             f"{path} is no run record, and as a log it shows no failure",
             remedy="name the log that holds the job's standard error, or the --log-dir of a job",
         )
-    status = next((each.status for each in endings if each.rank == found[0].rank), None)
+    failed = [each for each in endings if each.status and not each.stopped]
+    status = min(failed, key=lambda each: each.rank != found[0].rank).status
+    # `stopped` says that bindlaunch has stopped a rank.
     shown = [
-        each._replace(last_lines=[each.error.text] if each.error and each.error.text else None) for each in endings
+        each._replace(stopped=False, last_lines=[each.error.text] if each.error and each.error.text else None)
+        for each in endings
+        if each.status
     ]
-    return _account(path, "failed", status, found, [each for each in shown if each.status or each.last_lines], [])
+    return _account(path, "failed", status, found, shown, [])
 
 
 def dumps_in(folder: str) -> list[str]:
