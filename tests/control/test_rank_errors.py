@@ -1,5 +1,6 @@
 """A rank's error is found in what real runtimes print, and the table knows it."""
 
+import re
 import sys
 
 import pytest
@@ -10,7 +11,7 @@ from bindlaunch.control.failures import ANY, BY_NAME, FAILURES
 from bindlaunch.control.rank_errors import read_error
 from tests.launch.test_verdict import BAD, GLOO, traceback
 from tests.support import needs
-from tests.support.running import call, write
+from tests.support.running import ROOT, call, read, write
 from tests.test_parsers import damaged
 
 PRELUDE = """
@@ -83,6 +84,12 @@ def test_a_loaders_exception_stands_for_the_one_that_carries_it():
     assert read_error("\n".join([*carrier, *inner])).text == BAD
 
 
+def test_a_loggers_margin_hides_no_traceback():
+    lines = printed_by("fail()").splitlines()
+    logged = [f"2024-08-22 13:50:{10 + number} ERROR [worker.py:148] {line}" for number, line in enumerate(lines)]
+    assert read_error("\n".join(logged)).text == BAD
+
+
 def test_a_fingerprint_leaves_out_what_differs_between_runs():
     def fingerprint(message):
         return read_error("\n".join(traceback(message))).fingerprint
@@ -129,6 +136,7 @@ RAISED = {
     "wrong-device": "RuntimeError: CUDA error: invalid device ordinal",
     "device-busy": "RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable",
     "device-error": "RuntimeError: CUDA error: unspecified launch failure",
+    "nccl-system": "RuntimeError: NCCL Error 2: unhandled system error",
     "connection": "requests.exceptions.ReadTimeout: Read timed out.",
 }
 LOGGED = {
@@ -162,6 +170,11 @@ def test_each_row_of_the_table_is_reached():
     assert found == {name: name for name in found}
     assert {row.name for row in FAILURES if row.pattern} <= set(found)
     assert {name for row in FAILURES for name in row.explains} - {ANY} <= set(BY_NAME)
+
+
+def test_the_manual_lists_the_table_as_it_is():
+    listed = re.findall(r"^   (\S+) \| .* \| (\w+).* \| (\w+)$", read(ROOT / "docs/failures.rst"), re.MULTILINE)
+    assert listed == [(row.name, row.fault, row.advice) for row in FAILURES]
 
 
 def test_a_vague_exception_takes_its_kind_from_the_line_that_a_library_logged():
