@@ -61,7 +61,7 @@ seen = {
     "memory": own("numa_maps").split()[1] if os.path.exists("/proc/self/numa_maps") else None,
     "family": [os.getpgrp() == os.getpid(), os.getsid(0) == os.getppid(), death_signal.value],
     "threads": [threading.active_count(), threading.main_thread().native_id == os.getpid()],
-    "library": [library.CPUS, library.THREADS],
+    "library": library.THREADS,
 }
 Path(os.environ["SEEN"], os.environ["RANK"]).write_text(json.dumps({"is_warm": os.getpid() != library.PID, **seen}))
 atexit.register(print, "the script's exit handler")

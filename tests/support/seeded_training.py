@@ -85,7 +85,7 @@ def lightning():
 
 if __name__ == "__main__":
     with open("/proc/self/maps") as maps:
-        own = {"is_warm": "bindlaunch-inherited" in maps.read(), "draws": draws(), "preloaded": sorted(sys.modules)}
+        own = {"is_warm": "bindlaunch-inherited" in maps.read(), "draws": draws()}
     seen = {
         "threads": [torch.get_num_threads(), torch.get_num_interop_threads(), torch.__config__.parallel_info()],
         "product": (numpy.ones((300, 300)) @ numpy.ones((300, 300)))[0, 0] + torch.ones(1 << 20).sum().item(),

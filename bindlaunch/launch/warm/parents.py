@@ -12,14 +12,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NoReturn
 
 from bindlaunch.environment.supervision import attempt_variables
-from bindlaunch.errors import REFUSED, abridged, counted
+from bindlaunch.errors import REFUSED
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.debugger import with_debugger
 from bindlaunch.launch.process.command import RankCommand, restore_signals
-from bindlaunch.launch.warm.kinds import Kind, kind_of, varying
+from bindlaunch.launch.warm.kinds import Kind, kind_of, report_messages, varying
 from bindlaunch.launch.warm.parent.protocol import ORDERS, Document, receive, send
 from bindlaunch.messages import encoded
-from bindlaunch.notes import Message, remark, warning
+from bindlaunch.notes import Message, warning
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import Memory, Plan, RankPlan
 from bindlaunch.system import kernel
@@ -137,15 +137,8 @@ class Parents:
             ending = "did not load the libraries in time" if report is None else "ended while it loaded the libraries"
             return self.give_up(parent, (report or {}).get("refusal", f"the warm parent {ending}"))
         parent.read = report["read"]
-        packages = f", of {abridged(report['packages'], limit=12)}" if report["packages"] else ""
-        self._say_once(remark(f"the warm parent has loaded {counted(report['count'], 'module')}{packages}"))
-        for name, reason in report["left"].items():
-            self._say_once(remark(f"{name.replace(':', '.')} is left to the ranks: it {reason}"))
-        for name, reason in report["missed"].items():
-            self._say_once(warning(f"--preload {name} is left to the ranks: it {reason}"))
-        if report["obstacle"]:
-            place, reason, remedy = report["obstacle"]
-            self._say_once(warning(f"what is imported after {place} is left to the ranks, as {reason}", remedy=remedy))
+        for message in report_messages(report):
+            self._say_once(message)
         return None
 
     def _start(

@@ -41,7 +41,7 @@ def test_a_rank_sees_the_same_as_a_cold_one(target, options):
     install(
         "library",
         "import atexit, logging\n"
-        "CPUS, THREADS = len(os.sched_getaffinity(0)), os.environ.get('OMP_NUM_THREADS')\n"
+        "THREADS = os.environ.get('OMP_NUM_THREADS')\n"
         "os.environ['SET_BY_THE_LIBRARY'] = 'yes'\n"
         "LOG = logging.getLogger('library'); LOG.addHandler(logging.StreamHandler())\n"
         "atexit.register(print, 'the exit handler of the library')\n"

@@ -1,77 +1,60 @@
-"""Whatever a script, a cache or Python's command line holds, the parent reads it rightly or knows that it cannot."""
+"""Whatever a script or Python's command line holds, it is read rightly or not at all."""
 
-import contextlib
-import json
 import os
 import sys
 from pathlib import Path
-from unittest import mock
 
-from hypothesis import given, settings
+import pytest
+from hypothesis import given
 from hypothesis import strategies as st
 
-from bindlaunch.launch.warm.parent.cache import Cache, Learned
-from bindlaunch.launch.warm.parent.origins import Origins
-from bindlaunch.launch.warm.parent.script import Script
+from bindlaunch.launch.warm.parent.script import beginning
 from bindlaunch.python_line import python_line
-
-STATEMENTS = st.sampled_from(
-    [
-        "os.environ['A'] = name",
-        "os.environ['A'] += '+'",
-        "os.environ['A'] = os.environ['RANK']",
-        "os.environ.setdefault('A', 'default')",
-        "os.environ.update(A='updated')",
-        "os.environ.pop('A', None)",
-        "name = os.path.basename(__file__)",
-        "name = 'x'.upper()",
-        "for name in 'ab': pass",
-        "if len(name) > 1: os.environ['A'] = 'long'",
-        "def change(): os.environ['A'] = 'changed'\nchange()",
-        "try:\n  import not_installed\n  os.environ['A'] = 'found'\nexcept ImportError: pass",
-        "try: import not_installed\nexcept ImportError: name = 'missing'",
-    ]
-)
-JSON = st.recursive(
-    st.none() | st.integers() | st.text(max_size=3),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
-    max_leaves=5,
-)
+from tests.support.running import write
 
 
 def read_script(source):
     Path("train.py").write_bytes(source)
-    return Script("train.py", Origins("train.py"), lambda name: name == "RANK")
+    return beginning("train.py", [os.getcwd(), os.path.abspath("site-packages")])
 
 
-@given(st.lists(STATEMENTS, max_size=5))
-def test_a_variable_is_foreseen_rightly_or_not_at_all(statements):
-    source = "\n".join(["import os", "name = 'first'", *statements, "import colorsys"])
-    with mock.patch.dict(os.environ, RANK="3"):
-        foreseen = read_script(source.encode()).imports.get("colorsys", {"A": None}).get("A", "unset")
-        with contextlib.suppress(KeyError):
-            exec(source, {"__file__": "train.py"})
-            assert foreseen in (None, os.environ.get("A", "unset"))
+@pytest.mark.parametrize(
+    ("source", "first", "listed", "obstacle"),
+    [
+        ("'text'\nimport a, b.c\nimport torch.nn as nn\nimport d", ["a", "b.c"], ["torch"], ""),
+        ("import a\nX = 1\nimport b\nfrom torch import nn", ["a"], ["torch"], ""),
+        ("import model", ["deep"], ["torch"], ""),
+        ("import a, numpy, b", ["a"], ["numpy"], ""),
+        ("import numpy\nmain()\nimport torch", [], ["numpy"], "line 2 of train.py"),
+        ("os.environ.setdefault('A', str(1))\ndef f(): g()\nimport torch", [], ["torch"], ""),
+        ("class A:\n  x = f()\nimport torch", [], [], "line 2 of train.py"),
+        ("@register\ndef f(): pass\nimport torch", [], [], "line 2 of train.py"),
+        ("def f(x=g()): pass\nimport torch", [], [], "line 1 of train.py"),
+        ("a.b = 1\nimport torch", [], [], "line 1 of train.py"),
+        ("if x: import loud\nimport torch", [], [], "loud.py"),
+        ("import large, torch", [], [], "large.py"),
+        ("if x: import torch", [], [], ""),
+        ("def main(): import torch", [], [], ""),
+    ],
+)
+def test_what_comes_first(source, first, listed, obstacle):
+    write("model/__init__.py", "from . import layers")
+    write("model/layers.py", "import deep, torch")
+    write("loud.py", "print()")
+    write("large.py", "#" * (5 << 20))
+    found = read_script(source.encode())
+    assert ([step.name for step in found.first], found.listed) == (first, listed)
+    assert obstacle in found.obstacle and bool(obstacle) == bool(found.obstacle)
 
 
-@given(st.lists(STATEMENTS.map(str.encode) | st.binary(max_size=4), max_size=5))
+PIECES = [b"import a", b"from . import b", b"from .. import *", b"os.environ['A'] = '1'", b"x = " + b"1+" * 5000 + b"1"]
+
+
+@given(st.lists(st.sampled_from(PIECES) | st.binary(max_size=4), max_size=5))
 def test_reading_any_script_changes_nothing(pieces):
     before = dict(os.environ), sys.path[:]
-    read_script(b"\n".join(pieces))
+    assert not read_script(b"\n".join(pieces)).listed
     assert (os.environ, sys.path) == before
-
-
-@settings(max_examples=30)
-@given(JSON | st.fixed_dictionaries({"format": st.just(1), "modules": JSON, "variables": JSON, "unsafe": JSON}))
-def test_any_cache_can_be_added_to(stored):
-    with mock.patch.object(sys, "path", []):
-        cache = Cache()
-    cache.add(Learned(["first"], [], {}))
-    (path,) = Path("cache/bindlaunch/warm").iterdir()
-    path.write_text(json.dumps(stored))
-    cache.add(Learned(["module"], ["NAME"], {"other": "fails"}))
-    modules, variables, unsafe = cache.read()
-    assert "module" in modules and "NAME" in variables and unsafe["other"] == "fails"
 
 
 @given(

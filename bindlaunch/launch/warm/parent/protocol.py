@@ -10,10 +10,12 @@ from typing import Any
 
 ORDERS = "BINDLAUNCH_WARM_ORDERS"  # the variable that tells a new parent what to do
 INHERITED = "bindlaunch-inherited-bytes-"  # with their number, the name of a mapping in each rank
-# Machine code reads these while it is loaded, where nobody can watch it.
+READ_AT_START = re.compile(r"(PYTHON|LD_|MALLOC_|GLIBC_|LC_).*|LANG|TZ")  # by Python and the C library
+# What PyTorch, NumPy and their libraries read while they are loaded, in ways that the parent cannot watch.
 READ_AT_LOAD = re.compile(
-    r"(PYTHON|(LD|MALLOC|GLIBC|LC|G?OMP|KMP|MKL|OPENBLAS|BLIS|ATEN|DNNL|ONEDNN|GLOG|TORCH_CPP|TORCH_SHOW)_).*"
-    r"|LANG|TZ|PYTORCH_.*ALLOC_CONF"
+    r"(G?OMP|KMP|MKL|MKLDNN|I_MPI|DNNL|ONEDNN|OPENBLAS|GOTO|BLIS|GFORTRAN|NPY|NUMPY|ATEN|GLOG|KINETO|PYTORCH|THP|TQDM"
+    r"|CUBLAS(LT)?(?!_WORKSPACE)|NVRTC|LIBNVVM|LLVM|PTXAS|HIP|HSA)_.*|CUDA_(LAUNCH_BLOCKING|PREFER_.*)"
+    r"|TORCH_(?!NCCL_|FR_|HOME$|EXTENSIONS_DIR$).*|TRITON_(?!CACHE_DIR$).*"
 )
 PER_RANK = re.compile(
     r"(LOCAL_|GROUP_|ROLE_|CROSS_|NODE_)?(RANK|WORLD_SIZE)|(LOCAL|CROSS|RANK)_SIZE|(RANK|DEVICE)_ID|MASTER_(ADDR|PORT)"

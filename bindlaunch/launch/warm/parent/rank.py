@@ -5,16 +5,21 @@ from __future__ import annotations
 import ctypes
 import io
 import os
+import re
 import signal
 import struct
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .protocol import INHERITED, Document, as_bytes
 
 PR_SET_PDEATHSIG, PR_SET_MM, PR_SET_MM_MAP = 1, 35, 14
 PROT_NONE, MAP_PRIVATE = 0, 2
+NEEDED_BY_PYTHON = re.compile(
+    r"/lib-dynload/|/gconv/|/lib(ssl|crypto|z|zstd|bz2|lzma|ffi|expat|sqlite3|uuid|mpdec|readline|tinfow?|nss_\w+)\.so"
+)
 libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -30,6 +35,12 @@ def read_own(name: str) -> bytes:
 
 def shown_variables() -> dict[bytes, bytes]:
     return dict(entry.split(b"=", 1) for entry in read_own("environ").split(b"\0")[:-1])
+
+
+def machine_code() -> set[str]:
+    """Return the shared libraries that are loaded, but for Python's own modules and what they need of the system."""
+    files = re.findall(rb"(?m) r-xp .*? (/.*\.so(?:\.\d+)*)$", read_own("maps"))
+    return {file for file in map(os.fsdecode, files) if not NEEDED_BY_PYTHON.search(file)}
 
 
 def show_as(words: Sequence[bytes], env: dict[bytes, bytes]) -> None:
@@ -56,7 +67,7 @@ def mark_as_warm() -> None:
 
 
 def become(request: Document, streams: Sequence[int], words: list[bytes], env: dict[bytes, bytes]) -> None:
-    """`words` and `env` are those that the parent was started with."""
+    """`words` and `env` are those that the parent was started with. They become the rank's."""
     os.sched_setaffinity(0, request["cpus"])
     if request["memory"]:
         number, mode, bits, *mask = request["memory"]
@@ -67,13 +78,12 @@ def become(request: Document, streams: Sequence[int], words: list[bytes], env: d
     arguments = list(map(as_bytes, request["arguments"]))
     for known in (sys.argv, getattr(sys, "orig_argv", [])):
         known.extend(map(os.fsdecode, arguments))
-    env = dict(env)
+    words += arguments
     for name, value in request["changes"].items():
         for each in (env, os.environb):
             each.pop(as_bytes(name), None)
             each.update({} if value is None else {as_bytes(name): as_bytes(value)})
-    show_as([*words, *arguments], env)
-    _renew()
+    show_as(words, env)
 
 
 def die_with(supervisor: int) -> None:
@@ -99,14 +109,16 @@ def take_streams(descriptors: Sequence[int]) -> None:
         text.__init__(buffer, text.encoding, text.errors, "\n", by_line, text.write_through)
 
 
-def _renew() -> None:
+def renew(modules: Mapping[str, Any]) -> None:
     """Replace what each process has of its own, and a fork copies. Python's `random` sees to itself."""
-    if threading := sys.modules.get("threading"):
+    if threading := modules.get("threading"):
         threading.main_thread()._native_id = os.getpid()
-    if numpy := sys.modules.get("numpy.random"):
+    if logging := modules.get("logging"):
+        logging._startTime = time.time_ns() if isinstance(logging._startTime, int) else time.time()
+    if numpy := modules.get("numpy.random"):
         numpy.seed()
-    if torch := sys.modules.get("torch"):
+    if torch := modules.get("torch"):
         torch.default_generator.seed()
-    if processes := sys.modules.get("multiprocessing.process"):
+    if processes := modules.get("multiprocessing.process"):
         processes.current_process().authkey = os.urandom(32)
-        vars(processes)["ORIGINAL_DIR"] = os.getcwd()
+        processes.ORIGINAL_DIR = os.getcwd()

@@ -1,182 +1,151 @@
-"""Read the user's script and modules, without running them, for the libraries that they import and in what state."""
+"""Find the libraries that a script imports first, without running it.
+
+Nothing here works out what a statement does. It is enough to know whether a rank could run it twice, unnoticed.
+"""
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import os
-import pathlib
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
-from types import SimpleNamespace
-from typing import NamedTuple, NoReturn
-
-from .origins import Origins
+from typing import NamedTuple
 
 LARGEST_MIB = 4
-
-SETTING = re.compile(
-    r"environ(\[.*\] \+?= |\.(setdefault|update|pop)\b| \|= )|del (os\.)?environ|putenv|load_dotenv|addsitedir"
-    r"|sys\.path(\.(insert|append|extend)|(\[.*\])? \+?= )|sys\.modules\[.*\] = "
+STANDARD = os.path.dirname(os.__file__)
+# These calls have no effect outside the process.
+REPEATABLE = re.compile(
+    r"(os\.)?(environ|getenv|path)(\.\w+)?|osp\.\w+|sys\.path\.\w+|warnings\.(filterwarnings|simplefilter)"
+    r"|(logging\.)?getLogger|(pathlib\.)?Path(\(.*\)\.(resolve|absolute))?|str|int|len|(dataclasses\.)?dataclass"
 )
-NAMED_SETTING = re.compile(r"environ(?:\['(\w+)'\] \+?= |\.(?:setdefault|pop)\('(\w+)')")
-WARNING_FILTER = re.compile(r"warnings\.(filterwarnings|simplefilter)\(")
-# A statement that uses no attribute but these changes nothing outside our stand-ins for `os` and `sys`.
-HARMLESS = re.compile(
-    r"environ|getenv|get|setdefault|update|pop|path|insert|append|extend|(abs|real|norm)path|(dir|base)name|join|sep|"
-    r"pathsep|pardir|expanduser|Path|parents?|resolve|absolute|as_posix|cpu_count|filterwarnings|simplefilter"
-)
+IMPORTED, POSSIBLE, STATEMENT, EFFECT = "imported", "possible", "statement", "effect"
 
 
-class Obstacle(NamedTuple):
-    """A place in the user's code whose effect on later imports we cannot tell."""
+class Step(NamedTuple):
+    """A library that is IMPORTED or POSSIBLE, a repeatable STATEMENT, or a place that may have an EFFECT."""
 
-    place: str
-    reason: str
-    remedy: str = "import the libraries first"
+    kind: str
+    name: str = ""
+    attributes: tuple[str, ...] = ()  # of `from name import ...`
 
 
-class Script:
-    def __init__(self, program: str, origins: Origins, is_varying: Callable[[str], object]) -> None:
-        # Each is a module or `module:attribute`, with the variables that the script has set before it: None if we
-        # cannot know the value.
-        self.imports: dict[str, dict[str, str | None]] = {}
-        self.settings: dict[str, str | None] = {}
-        self.set_later: set[str] = set()  # by functions, which may run at any time
-        self.obstacle: Obstacle | None = None
-        self.is_cut_short = False  # a library is imported after the obstacle
-        self._origins = origins
-        variables = _Variables(is_varying, self.settings)
-        self._os = SimpleNamespace(**{**vars(os), "environ": variables, "getenv": variables.get})
+class Beginning(NamedTuple):
+    first: list[Step]  # the imports that come before all else
+    listed: list[str]  # torch if it is sure to be imported before any effect, or else numpy if it comes next
+    obstacle: str  # what comes before an import of torch, if that is why it is not listed
+
+
+def search_path(program: str) -> list[str]:
+    """Return what sys.path will be. `program` is the script, or what follows -m or -c."""
+    home = os.getcwd() if sys.argv[0] in ("-m", "-c") else os.path.dirname(os.path.realpath(program))
+    return sys.path[:] if getattr(sys.flags, "safe_path", False) else [home, *sys.path]
+
+
+def origin(name: str, path: list[str]) -> str:
+    """Return where a top-level module would be imported from: nothing if it is absent, built in or frozen."""
+    spec = None if name in sys.builtin_module_names else PathFinder.find_spec(name, path)
+    if not spec:  # an editable installation has a finder of its own
+        others = (each for each in sys.meta_path if each is not PathFinder and not hasattr(each, "is_ours"))
+        spec = next(filter(None, (each.find_spec(name, None) for each in others if hasattr(each, "find_spec"))), None)
+    places = ([spec.origin] if spec.has_location else spec.submodule_search_locations) if spec else None
+    return next(iter(places or ()), None) or ""
+
+
+def is_installed(file: str) -> bool:
+    return bool(re.search("/(site|dist)-packages/", file))
+
+
+def is_own(file: str) -> bool:
+    return bool(file) and not is_installed(file) and not file.startswith(f"{STANDARD}/")
+
+
+def beginning(program: str, path: list[str]) -> Beginning:
+    first: list[Step] = []
+    listed: list[str] = []
+    is_first, obstacle = True, ""
+    for step in _Reader(program, path).steps():
+        package = step.name.partition(".")[0]
+        if step.kind == EFFECT:
+            obstacle = obstacle or f"{step.name} may have an effect before it is imported"
+        elif package == "torch" and (obstacle or step.kind == IMPORTED):
+            return Beginning(first, listed if obstacle else [package], obstacle)
+        elif package == "numpy" and step.kind == IMPORTED and is_first:
+            listed = [package]
+        is_first = is_first and step.kind == IMPORTED and not listed
+        first += [step] if is_first else []
+    return Beginning(first, listed, "")
+
+
+class _Reader:
+    """Goes through the script and the user's own modules, in the order in which they run."""
+
+    def __init__(self, program: str, path: list[str]) -> None:
+        self._program, self._path = program, path
         self._seen: set[str] = set()
-        self._setters: dict[str, str] = {}  # the text of each function that changes variables or the path
-        if sys.argv[0] == "-m":
-            self._follow(f"{program}.__main__", "__main__")
-        else:
-            self._read(os.path.abspath(program), "__main__", "", program if sys.argv[0] == "-c" else None)
-        self.identity = os.path.abspath(program), self.imports, sorted(self.set_later)
 
-    def _follow(self, name: str, alias: str = "", attributes: Iterable[str] = ()) -> None:
-        if not self._origins.is_own(name.partition(".")[0]):
-            self.is_cut_short |= bool(self.obstacle) and name.partition(".")[0] not in sys.modules
-            for step in [] if self.obstacle else [name, *(f"{name}:{each}" for each in attributes if each != "*")]:
-                self.imports.setdefault(step, dict(self.settings))
-            return
-        for module in (name, *(f"{name}.{each}" for each in attributes)):
-            for spec in self._specs(module):
-                if spec.origin and spec.origin.endswith(".py") and spec.origin not in self._seen:
-                    is_main = alias and spec.submodule_search_locations is None
-                    self._read(spec.origin, alias if is_main else spec.name, spec.parent or "")
+    def steps(self) -> Iterator[Step]:
+        if sys.argv[0] == "-m":
+            return self._own(f"{self._program}.__main__", IMPORTED)
+        return self._file(self._program, "", IMPORTED, is_text=sys.argv[0] == "-c")
+
+    def _file(self, file: str, package: str, kind: str, is_text: bool = False) -> Iterator[Step]:
+        try:
+            # What we took out of a pipe would be lost to the rank.
+            if not (is_text or (os.path.isfile(file) and os.path.getsize(file) <= LARGEST_MIB << 20)):
+                raise ValueError
+            with warnings.catch_warnings(record=True), open(os.devnull if is_text else file, "rb") as source:
+                tree = ast.parse(source.read() or (file if is_text else ""))
+            for node in tree.body:
+                yield from self._node(node, "the script" if is_text else file, package, kind)
+        except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+            yield Step(EFFECT, file)
+
+    def _node(self, node: ast.AST, file: str, package: str, kind: str) -> Iterator[Step]:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                yield from self._import(Step(kind, alias.name))
+        elif isinstance(node, ast.ImportFrom):
+            base = package.rsplit(".", node.level - 1)[0] if node.level else None
+            name = ".".join(filter(None, (base, node.module)))
+            yield from self._import(Step(kind, name, tuple(alias.name for alias in node.names)))
+        elif not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)):
+            called = [node.func] if isinstance(node, ast.Call) else getattr(node, "decorator_list", [])
+            names = (ast.unparse(each.func if isinstance(each, ast.Call) else each) for each in called)
+            is_patch = isinstance(node, ast.Attribute) and not isinstance(node.ctx, ast.Load)
+            if is_patch or not all(map(REPEATABLE.fullmatch, names)):
+                yield Step(EFFECT, f"line {getattr(node, 'lineno', 1)} of {file}")
+            yield Step(STATEMENT)
+            for child in ast.iter_child_nodes(node):
+                if not (isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)) and isinstance(child, ast.stmt)):
+                    yield from self._node(child, file, package, POSSIBLE)
+
+    def _import(self, step: Step) -> Iterator[Step]:
+        package = step.name.partition(".")[0]
+        is_the_program = sys.argv[0] == "-m" and package == self._program.partition(".")[0]
+        if is_the_program or is_own(origin(package, self._path)):
+            for name in (step.name, *(f"{step.name}.{each}" for each in step.attributes)):
+                yield from self._own(name, step.kind)
+        else:
+            yield step
+
+    def _own(self, name: str, kind: str) -> Iterator[Step]:
+        for spec in self._specs(name):
+            if spec.origin and spec.origin not in self._seen:
+                self._seen.add(spec.origin)
+                yield from self._file(spec.origin, spec.parent or "", kind)
 
     def _specs(self, name: str) -> Iterator[ModuleSpec]:
         """Yield those of its packages, then its own. importlib.util would run the packages."""
-        path, parts = self._origins.sys.path, name.split(".")
+        parts = name.split(".")
+        place = origin(parts[0], self._path)
+        path = [os.path.dirname(place.removesuffix("/__init__.py"))] if place else []
         for depth, part in enumerate(parts, 1):
             if not (spec := PathFinder.find_spec(part, path)):
+                if depth == 1:  # some finder of the user's knows where it is
+                    yield ModuleSpec(name, None, origin=place or name)
                 return
             path, spec.name = list(spec.submodule_search_locations or ()), ".".join(parts[:depth])
             yield spec
-
-    def _read(self, path: str, name: str, package: str, text: str | None = None) -> None:
-        self._seen.add(path)
-        if text is None and (path.endswith((".pyc", ".pyz", ".zip")) or not os.path.isfile(path)):
-            return  # what we took out of a pipe, for one, would be lost to the rank
-        if text is None and os.path.getsize(path) > LARGEST_MIB << 20:
-            self.obstacle = self.obstacle or Obstacle(path, f"that file is larger than {LARGEST_MIB} MiB")
-            return
-        try:
-            source = pathlib.Path(path).read_bytes() if text is None else os.fsencode(text)
-            with warnings.catch_warnings(record=True):
-                tree = ast.parse(source)
-            if re.search(b"environ|sys.path|dotenv", source):
-                self._note_setters(tree)
-            self._walk(tree.body, path, package, self._stand_ins(path, name))
-        except (OSError, SyntaxError):
-            return  # the rank will say what is wrong with it
-        except (RecursionError, MemoryError, ValueError):
-            self.obstacle = self.obstacle or Obstacle(path, "that file is too intricate to follow")
-
-    def _note_setters(self, tree: ast.AST) -> None:
-        for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef) and SETTING.search(body := ast.unparse(node)):
-                self._setters[node.name] = body
-                self.set_later.update(map("".join, NAMED_SETTING.findall(body)))
-
-    def _stand_ins(self, path: str, name: str) -> dict[str, object]:
-        """Return the globals with which a harmless statement is tried."""
-        builtins = {"str": str, "int": int, **{each.__name__: each for each in Warning.__subclasses__()}}
-        paths = {"osp": os.path, "pathlib": pathlib, "Path": pathlib.Path}
-        modules = {"os": self._os, "sys": self._origins.sys, "warnings": warnings, **paths}
-        return {**modules, "__builtins__": builtins, "__file__": path, "__name__": name}
-
-    def _walk(self, statements: list[ast.stmt], path: str, package: str, names: dict[str, object]) -> None:
-        for node in statements:
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    self._follow(alias.name)
-            elif isinstance(node, ast.ImportFrom):
-                base = package.rsplit(".", node.level - 1)[0] if node.level else None
-                if module := ".".join(filter(None, (base, node.module))):
-                    self._follow(module, attributes=[alias.name for alias in node.names])
-            elif isinstance(node, ast.Try):
-                before = dict(self.settings)
-                self._walk([*node.body, *node.orelse], path, package, names)
-                for handler in node.handlers:  # only the rank will know how far the body came
-                    self.settings.update({name: None for name, _ in self.settings.items() - before.items()})
-                    self._doubt(handler, path, names)
-                self._walk(node.finalbody, path, package, names)
-            elif isinstance(node, ast.If) and ast.unparse(node.test) == "__name__ == '__main__'":
-                self._walk(node.body if names["__name__"] == "__main__" else node.orelse, path, package, names)
-            elif not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-                self._consider(node, path, names)
-
-    def _consider(self, node: ast.stmt, path: str, names: dict[str, object]) -> None:
-        text = ast.unparse(node)
-        quiets_imports = WARNING_FILTER.match(text) and all(
-            step.partition(":")[0] in sys.modules for step in self.imports
-        )
-        if isinstance(node, ast.Assign) or SETTING.search(text) or quiets_imports:
-            attributes = [each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute)]
-            with contextlib.suppress(Exception):
-                if all(map(HARMLESS.fullmatch, attributes)) and not re.search(r"\b(while|for)\b|\*", text):
-                    return exec(text, names)
-        return self._doubt(node, path, names)
-
-    def _doubt(self, node: ast.stmt | ast.ExceptHandler, path: str, names: dict[str, object]) -> None:
-        """We cannot try this, so whatever it may change is unknown from here on."""
-        text = ast.unparse(node)
-        for each in ast.walk(node):
-            if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store):
-                names.pop(each.id, None)
-        text += "".join(f"\n{self._setters.get(called, '')}" for called in re.findall(r"(\w+)\(", text))
-        named = list(map("".join, NAMED_SETTING.findall(text)))
-        self.settings.update(dict.fromkeys(named))
-        if len(SETTING.findall(text)) > len(named):
-            self.obstacle = self.obstacle or Obstacle(
-                f"line {node.lineno} of {path}",
-                "that changes variables or sys.path",
-                "set them with --env or --env-file instead",
-            )
-
-
-class _Variables(MutableMapping[str, str]):
-    """Stands for os.environ. It notes what is set, and raises on what only a rank can know."""
-
-    def __init__(self, is_varying: Callable[[str], object], settings: dict[str, str | None]) -> None:
-        self._is_varying, self._settings = is_varying, settings
-
-    def __getitem__(self, name: str) -> str:
-        if (value := self._settings.get(name)) is None and (name in self._settings or self._is_varying(name)):
-            raise ValueError(name)
-        return os.environ[name] if value is None else value
-
-    def __setitem__(self, name: str, value: str) -> None:
-        self._settings[name] = os.fspath(value)
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise ValueError
-
-    __delitem__ = __iter__ = __len__ = _refuse

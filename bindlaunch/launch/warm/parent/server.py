@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import mmap
 import os
 import runpy
 import signal
@@ -23,13 +24,13 @@ from .protocol import Document, as_bytes, receive, send
 
 class Server:
     def __init__(
-        self, channel: socket.socket, words: list[bytes], env: dict[bytes, bytes], learn: Callable[[], object]
+        self, channel: socket.socket, words: list[bytes], env: dict[bytes, bytes], staleness: Callable[[], str]
     ) -> None:
-        self._channel, self._words, self._env, self._learn = channel, words, env, learn
+        """Make it before any module is hidden."""
+        self._channel, self._words, self._env, self._staleness = channel, words, env, staleness
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # a scheduler's are for the ranks
-        sys.stdout.flush()
-        sys.stderr.flush()
-        self._printed = {stream: os.pread(stream, os.fstat(stream).st_size, 0) for stream in (1, 2)}
+        self._modules = dict(sys.modules)
+        self._stale: str | None = None  # looked up once for each start of the ranks
         rank.mark_as_warm()
 
     def serve(self) -> None:
@@ -41,6 +42,8 @@ class Server:
             if not request:
                 os._exit(0)
             copies = [copy for copy in copies if not os.waitpid(copy, os.WNOHANG)[0]]
+            if request["for"] == "rank" and self._stale is None:
+                self._stale, self._has_said = self._staleness(), mmap.mmap(-1, 1)
             server = os.getpid()
             if pid := os.fork():
                 for descriptor in descriptors:
@@ -66,6 +69,8 @@ class Server:
     def _become_rank(self, request: Document, streams: list[int], server: int) -> None:
         try:
             rank.become(request, streams, self._words, self._env)
+            self._pid, self._folder = os.getpid(), os.getcwd()
+            rank.renew(self._modules)
         except OSError as error:
             with contextlib.suppress(OSError):  # another rank may have been first
                 send(self._channel, {"complaint": f"cannot put {request['name']} in its place: {error.strerror}"})
@@ -75,11 +80,19 @@ class Server:
         rank.die_with(request["supervisor"])
         self._channel.close()
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
-        for stream, text in self._printed.items():
+        if self._stale:
+            self.start_cold(f"{self._stale} has changed since the warm parent loaded it")
+
+    def start_cold(self, reason: str) -> NoReturn:
+        """Replace this rank with its command. As a rule only one of the ranks says so."""
+        if os.getpid() != self._pid:
+            raise ImportError(f"{reason}, and a rank's child cannot start cold; leave out --preload")
+        if not self._has_said[0]:
+            self._has_said[0] = 1
             with contextlib.suppress(OSError):
-                os.write(stream, text)
-        if request["learns"]:
-            self._learn()
+                os.write(2, os.fsencode(f"bindlaunch: ranks start cold, since {reason}\n"))
+        os.chdir(self._folder)
+        os.execve(sys.executable, self._words, self._env)
 
     def _become_helper(self, script: bytes, link: int) -> NoReturn:
         try:
@@ -87,6 +100,7 @@ class Server:
             self._channel.close()
             rank.take_streams([link, os.dup(link), os.open(os.devnull, os.O_WRONLY)])
             rank.show_as([self._words[0], script], rank.shown_variables())
+            sys.modules.update({name: each for name, each in self._modules.items() if name not in sys.modules})
             gc.enable()
             runpy.run_path(os.fsdecode(script), run_name="__main__")
         finally:

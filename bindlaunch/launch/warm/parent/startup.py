@@ -1,29 +1,27 @@
-"""The parent's first part: choose the libraries and load them, starting again without any that prove unsafe."""
+"""The parent's first part: choose the libraries and load them, starting again without any that proves unsafe."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import importlib
 import json
 import os
+import re
 import signal
 import socket
 import sys
-from functools import partial
+from collections.abc import Iterator
 from typing import NoReturn
 
 from . import rank
-from .cache import Cache, Learned
-from .learning import Learner
-from .leaving import leave_quickly
-from .loading import Loader
-from .origins import Origins
+from .hidden import COMPILER, LISTED, Compiler, Finder, Library, take_printed
 from .protocol import ORDERS, PER_RANK, Document, send
-from .script import Script
+from .script import beginning, is_installed, is_own, origin, search_path
 from .server import Server
+from .shutdown import shorten_shutdown
+from .watch import COMPUTING, PRELOADED, Unsafe, Watch
 
-# What a library imports only when it is first used: every optimizer of PyTorch brings in its compiler.
-LOADED_LATER = {"torch": "torch._dynamo", "numpy": "numpy.random"}
-MOST_PASSES = 8
 Variables = dict[bytes, bytes]
 
 
@@ -43,46 +41,123 @@ def main(early: set[str]) -> None:
             del each[b"PYTHONPATH"]
     channel = socket.socket(fileno=orders["channel"])
     channel.set_inheritable(False)
+    words = rank.read_own("cmdline").split(b"\0")[:-1]
     try:
-        server = _prepare(channel, orders, early, env, hooked)
+        _show_as_the_parent(words[-1], env, orders["rank_variables"])
+        loaded = Loaded(os.fsdecode(words[-1]), orders, early)
+        os.sched_setaffinity(0, orders["cpus"])
+        server = Server(channel, words, env, loaded.staleness)
+        loaded.hide(server)
+    except Unsafe:
+        _start_again(words, {**hooked, ORDERS.encode(): json.dumps(orders).encode()}, channel)
     except Refusal as refusal:
         _refuse(channel, str(refusal))
     except Exception as error:
         _refuse(channel, f"the warm parent failed with {type(error).__name__}: {error}")
+    send(channel, loaded.report)
     server.serve()
+    for stream, text in zip((sys.stdout, sys.stderr), loaded.printed):
+        stream.write(os.fsdecode(text))
     gc.enable()
 
 
-def _prepare(channel: socket.socket, orders: Document, early: set[str], env: Variables, hooked: Variables) -> Server:
-    """`env` has the job's variables, and `hooked` those with which we were started."""
+class Loaded:
+    """All that the parent loads. What proves unsafe is added to the orders, with the reason, before `Unsafe`."""
 
-    def is_varying(name: str) -> bool:
-        return bool(PER_RANK.fullmatch(name)) or name in orders["varying"]
+    def __init__(self, program: str, orders: Document, early: set[str]) -> None:
+        self._program, self._orders, self._path = program, orders, search_path(program)
+        self._unsafe: dict[str, str] = orders.setdefault("unsafe", {})
+        self._asked_for = {name.partition(".")[0] for name in orders["preload"]}
+        self._read: set[str] = set()
+        self._origins = {name: origin(name, self._path) for name in _packages() - early - {__package__}}
+        if len(os.listdir("/proc/self/task")) > 1:
+            raise Refusal("their Python starts a thread before the script, from a .pth file or sitecustomize")
+        if hiding := sorted(name for name, place in self._origins.items() if is_own(place)):
+            raise Refusal(f"your own module {hiding[0]} hides one of the standard library")
+        self._beginning, known = beginning(program, self._path), set(sys.modules)
+        path, sys.path[:] = sys.path[:], self._path
+        self._load_first()
+        self.printed = [take_printed(stream, 0) for stream in (1, 2)]
+        self._hidden = list(self._load_hidden())
+        sys.path[:] = path
+        files = {name: _file(module) for name, module in sys.modules.items() if name not in known}
+        self._files = {file: _version(file) for file in files.values() if file and not is_own(file)}
+        self.report = {
+            "packages": sorted(name for name, file in files.items() if "." not in name and is_installed(file)),
+            "count": len(self._files),
+            "left": self._unsafe,
+            "wanted": ["torch", *orders["preload"]],
+            "obstacle": "" if "torch" in sys.modules else self._beginning.obstacle,
+            "read": sorted(self._read),
+        }
 
-    words = rank.read_own("cmdline").split(b"\0")[:-1]
-    _show_as_the_parent(words[-1], env, orders["rank_variables"])
-    origins = Origins(program := os.fsdecode(words[-1]))
-    script = Script(program, origins, is_varying)
-    _require_a_clean_start(origins, early)
-    cache = Cache(script.identity, orders["varying"], orders["preload"])
-    learned, before = cache.read(), set(sys.modules)
-    unsafe = {**learned.unsafe, **orders["unsafe"]}
-    loader = Loader(origins.is_own, is_varying, unsafe)
-    _load(script, loader, [*orders["preload"], *learned.modules], learned.variables)
-    loaded = origins.libraries_since(before)
-    if loader.unsafe != unsafe:
-        if orders["pass"] == MOST_PASSES:
-            raise Refusal(f"their libraries are still not safe to share after {MOST_PASSES} tries")
-        cache.add(Learned(list(loaded), [], loader.unsafe))  # what an unsafe library imports may well be safe
-        again = json.dumps({**orders, "unsafe": loader.unsafe, "pass": orders["pass"] + 1})
-        _start_again(words, {**hooked, ORDERS.encode(): again.encode()}, channel)
-    for name in [name for name in sys.modules if name.startswith(__package__)]:
-        del sys.modules[name]
-    os.sched_setaffinity(0, orders["cpus"])
-    leave_quickly()
-    server = Server(channel, words, env, partial(Learner, cache, origins, script.settings))
-    send(channel, _report(script, loader, loaded, orders["preload"]))
-    return server
+    def _load_first(self) -> None:
+        """Nothing runs before these imports, so the ranks can have them from the start."""
+        for _, name, attributes in self._beginning.first:
+            if name in self._unsafe or name.partition(".")[0] in self._asked_for:
+                return
+            with self._watch(name, COMPUTING) as watch:
+                watch.load(name, attributes)
+
+    def _load_hidden(self) -> Iterator[Library]:
+        preload = [name for name in self._orders["preload"] if name != COMPILER]
+        wanted = {*self._beginning.listed, *self._asked_for}
+        if any(step.name in self._unsafe for step in self._beginning.first):
+            wanted -= {"numpy"} - self._asked_for  # it saves too little to risk a cold start
+        listed = [name for name in LISTED if name in wanted][:1]
+        for name in dict.fromkeys([*listed, *preload]):
+            place = origin(package := name.partition(".")[0], self._path)
+            if name not in sys.modules and (is_own(place) or not (place or package in sys.builtin_module_names)):
+                self._unsafe[name] = "is not an installed library"
+            if name not in self._unsafe and name not in sys.modules:
+                with self._watch(name, None if name in listed else PRELOADED) as watch:
+                    yield Library(name, watch, is_asked_for=package in self._asked_for)
+        if "torch" in sys.modules and COMPILER not in {*self._unsafe, *sys.modules}:
+            with self._watch(COMPILER, None) as watch:
+                yield Compiler(watch)
+
+    @contextlib.contextmanager
+    def _watch(self, name: str, calls: re.Pattern[str] | None) -> Iterator[Watch]:
+        watch = Watch(lambda variable: PER_RANK.fullmatch(variable) or variable in self._orders["varying"], calls)
+        try:
+            yield watch
+        except Unsafe as unsafe:
+            self._unsafe[name] = str(unsafe)
+            raise
+        self._read |= watch.read
+        self._origins.update(watch.origins)
+
+    def hide(self, server: Server) -> None:
+        for name in [name for name in sys.modules if name.startswith(__package__)]:
+            del sys.modules[name]
+        shorten_shutdown()
+        Finder(self._hidden, server.start_cold)
+
+    def staleness(self) -> str:
+        """Say what has changed on disk, if the parent would now load anything else."""
+        importlib.invalidate_caches()
+        changed = [file for file, version in self._files.items() if _version(file) != version]
+        changed += [name for name, place in self._origins.items() if origin(name, self._path) != place]
+        if beginning(self._program, self._path)[:2] != self._beginning[:2]:
+            changed.append("the beginning of the script")
+        return changed[0] if changed else ""
+
+
+def _packages() -> set[str]:
+    return {name.partition(".")[0] for name in sys.modules}
+
+
+def _file(module: object) -> str:
+    """sys.modules also holds proxies and lazy modules, which a plain look would wake."""
+    namespace = object.__getattribute__(module, "__dict__") if type(sys) in type(module).__mro__ else {}
+    return str(namespace.get("__file__") or "")
+
+
+def _version(file: str) -> object:
+    with contextlib.suppress(OSError):
+        status = os.stat(file)
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
 
 
 def _show_as_the_parent(program: bytes, env: Variables, rank_variables: list[str]) -> None:
@@ -94,53 +169,6 @@ def _show_as_the_parent(program: bytes, env: Variables, rank_variables: list[str
         raise Refusal(f"this kernel does not let a fork show its own command line ({error.strerror})") from None
 
 
-def _require_a_clean_start(origins: Origins, early: set[str]) -> None:
-    if len(os.listdir("/proc/self/task")) > 1:
-        raise Refusal("their Python starts a thread before the script, from a .pth file or sitecustomize")
-    if hiding := sorted(filter(origins.is_own, {name.partition(".")[0] for name in sys.modules} - early)):
-        raise Refusal(f"your own module {hiding[0]} hides one of the standard library")
-
-
-def _load(script: Script, loader: Loader, later: list[str], set_by_ranks: list[str]) -> None:
-    """Import each library with the variables that the script would have set by then, and then take those back."""
-    original = {name: os.environ.get(name) for name in script.settings}
-
-    def load(step: str, settings: dict[str, str | None], unknown: set[str]) -> None:
-        os.environ.update({name: value for name, value in settings.items() if value is not None})
-        loader.load(step, unknown | {name for name, value in settings.items() if value is None})
-
-    uncertain = {*script.set_later, *set_by_ranks}
-    with loader.watching():
-        for step, settings in script.imports.items():
-            load(step, settings, set())
-            if step.partition(":")[0] not in sys.modules:  # then its own imports come before the later settings
-                uncertain.update(name for name, _ in script.settings.items() - settings.items())
-        for step in [] if script.is_cut_short else later:
-            load(step, script.settings, uncertain)
-        for library, step in {} if script.is_cut_short else LOADED_LATER.items():
-            if library in sys.modules:
-                load(step, script.settings, uncertain)
-    for name, value in original.items():
-        os.environ.pop(name, None)
-        os.environ.update({} if value is None else {name: value})
-
-
-def _report(script: Script, loader: Loader, loaded: dict[str, str], preload: list[str]) -> Document:
-    left = {name: reason for name, reason in loader.unsafe.items() if name not in sys.modules}
-    missed = {name: left.get(name, "is not an installed library") for name in preload if name not in sys.modules}
-    return {
-        "packages": sorted(name for name, file in loaded.items() if "." not in name and "-packages/" in file),
-        "count": len(loaded),
-        # Between a package and the culprit deep within it lies a chain of modules that nobody needs to hear of.
-        "left": {
-            name: why for name, why in left.items() if "." not in name or why.removeprefix("imports ") not in left
-        },
-        "missed": {} if script.is_cut_short else missed,
-        "obstacle": script.obstacle if script.is_cut_short else None,
-        "read": sorted(loader.read),
-    }
-
-
 def _refuse(channel: socket.socket, reason: str) -> NoReturn:
     send(channel, {"refusal": reason})
     os._exit(0)
@@ -148,8 +176,7 @@ def _refuse(channel: socket.socket, reason: str) -> NoReturn:
 
 def _start_again(words: list[bytes], env: Variables, channel: socket.socket) -> NoReturn:
     for stream in (1, 2):
-        os.ftruncate(stream, 0)
-        os.lseek(stream, 0, os.SEEK_SET)
+        os.ftruncate(stream, os.lseek(stream, 0, os.SEEK_SET))
     for child in rank.read_own(f"task/{os.getpid()}/children").split():
         os.kill(int(child), signal.SIGKILL)
         os.waitpid(int(child), 0)

@@ -9,10 +9,10 @@ import os
 import sys
 import weakref
 
-from .rank import libc
+from .rank import libc, machine_code
 
 
-def leave_quickly() -> None:
+def shorten_shutdown() -> None:
     """Call this in the parent, when all is loaded."""
     gc.freeze()  # or each collection would copy the pages that the ranks share
     if "torch" not in sys.modules:
@@ -21,10 +21,6 @@ def leave_quickly() -> None:
         if getattr(info.func, "__module__", "") == "torch.library":  # it takes back each operator
             finalizer.atexit = False
     vars(sys)["__interactivehook__"] = _BeforeTheModulesGo()
-    # So do the destructors of its C++ libraries. Handlers run last to first: the ranks' own, fflush, and then _exit.
-    if hasattr(libc, "on_exit") and not os.environ.get("LD_PRELOAD"):
-        libc.on_exit(libc._exit, None)
-        libc["__cxa_atexit"](libc.fflush, None, None)
 
 
 class _BeforeTheModulesGo:
@@ -33,12 +29,18 @@ class _BeforeTheModulesGo:
     def __init__(self) -> None:
         self._inherited = sys.modules.keys() - {"sys", "builtins", "__main__", "__mp_main__"}
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(map(sys.modules.get, self._inherited))))
+        self._machine_code = machine_code()
 
     def __del__(self) -> None:
         if sys.is_finalizing():
             for name in self._inherited:
                 sys.modules.pop(name, None)
             vars(sys)["_after_the_modules"] = _AfterTheModules()
+            # PyTorch's C++ destructors are as slow. They can be skipped only along with all others.
+            is_alone = machine_code() == self._machine_code and not os.environ.get("LD_PRELOAD")
+            if is_alone and hasattr(libc, "on_exit"):
+                libc.on_exit(libc._exit, None)
+                libc["__cxa_atexit"](libc.fflush, None, None)  # handlers run last to first
 
 
 class _AfterTheModules:
