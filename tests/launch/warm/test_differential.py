@@ -130,7 +130,7 @@ def test_one_that_nobody_asked_for_may_only_compute(text):
     [
         (["import simlib, parser, torch"], [EFFECT], True, "of simlib, torch"),
         (["os.environ['UNREAD'] = '1'", "import torch"], [], True, "of torch"),
-        (["import parser, setter, torch"], [EFFECT], False, "cold, since SETTING is changed before torch"),
+        (["import loud, parser, setter, torch"], [EFFECT], False, "cold, since SETTING is changed before torch"),
         (["os.environ['OMP_NUM_THREADS'] = '3'"], [], False, "cold, since OMP_NUM_THREADS is changed before torch"),
         ([EFFECT], [], True, "torch is left to the ranks: line 2 of"),
         (["import torch"], [EFFECT, "import settings"], True, "of torch"),

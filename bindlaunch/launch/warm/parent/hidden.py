@@ -193,11 +193,18 @@ class Finder:
         self._libraries, self._start_cold, self._machine_code = libraries, start_cold, machine_code()
         # A shared library takes its symbols from those that were loaded before it, so their order counts.
         self._listed = next((each for each in libraries if not each.is_asked_for and each.name in LISTED), None)
+        self._output: Any = sys.stdout
         self._itself = self  # so that it is never freed, which would copy the pages of all that it refers to
         for library in reversed(libraries):
             library.hide()
         if libraries:
             sys.meta_path.insert(0, self)
+
+    def hold_output(self) -> None:
+        """Call this in a new rank. If it has to start cold, what the imports have printed by then is dropped."""
+        if self._listed:
+            self._buffering = {name: getattr(sys.stdout, name) for name in ("line_buffering", "write_through")}
+            self._output.reconfigure(line_buffering=False, write_through=False)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> ModuleSpec | None:
         for library in self._libraries:
@@ -215,6 +222,8 @@ class Finder:
             self._start_cold(f"{min(other)} is loaded before {name}; import {name} first")
         del sys.modules[name]
         library.enter(name, self._start_cold)
+        if library is self._listed and not library.modules:
+            self._output.reconfigure(**self._buffering)
         if not any(each.modules for each in self._libraries) and self in sys.meta_path:
             sys.meta_path.remove(self)
         __import__(name)

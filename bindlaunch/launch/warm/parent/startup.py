@@ -47,7 +47,7 @@ def main(early: set[str]) -> None:
         loaded = Loaded(os.fsdecode(words[-1]), orders, early)
         os.sched_setaffinity(0, orders["cpus"])
         server = Server(channel, words, env, loaded.staleness)
-        loaded.hide(server)
+        finder = loaded.hide(server)
     except Unsafe:
         _start_again(words, {**hooked, ORDERS.encode(): json.dumps(orders).encode()}, channel)
     except Refusal as refusal:
@@ -56,6 +56,7 @@ def main(early: set[str]) -> None:
         _refuse(channel, f"the warm parent failed with {type(error).__name__}: {error}")
     send(channel, loaded.report)
     server.serve()
+    finder.hold_output()
     for stream, text in zip((sys.stdout, sys.stderr), loaded.printed):
         stream.write(os.fsdecode(text))
     gc.enable()
@@ -127,11 +128,11 @@ class Loaded:
         self._read |= watch.read
         self._origins.update(watch.origins)
 
-    def hide(self, server: Server) -> None:
+    def hide(self, server: Server) -> Finder:
         for name in [name for name in sys.modules if name.startswith(__package__)]:
             del sys.modules[name]
         shorten_shutdown()
-        Finder(self._hidden, server.start_cold)
+        return Finder(self._hidden, server.start_cold)
 
     def staleness(self) -> str:
         """Say what has changed on disk, if the parent would now load anything else."""
