@@ -67,7 +67,7 @@ def recorded_culprits(dumps: Mapping[int, Dump], hosts: Mapping[int, str]) -> li
     idle = {rank: found for rank, found in late.items() if dumps[rank].oldest is None}
     found = (
         _mismatched(groups)
-        or {**_without_dump(dumps, groups, hosts, late), **idle, **stalled}
+        or {**_without_dump(dumps, groups, hosts, late, stalled), **idle, **stalled}
         or {rank: each for rank, each in late.items() if not waiting[rank]}
         or _not_started(groups)
         or overtaken
@@ -153,17 +153,24 @@ def _gaps(groups: _Groups, stalled: _Found) -> Iterator[tuple[str, list[int], di
             yield group, [rank for rank, count in waiters.items() if count > fewest], behind
 
 
-def _without_dump(dumps: Mapping[int, Dump], groups: _Groups, hosts: Mapping[int, str], late: _Found) -> _Found:
+def _without_dump(
+    dumps: Mapping[int, Dump], groups: _Groups, hosts: Mapping[int, str], late: _Found, stalled: _Found
+) -> _Found:
     """Return the ranks without a dump that alone can explain a wait, unless most dumps are lacking."""
-    absent, needed = set(hosts) - set(dumps), set[int]()
+    lacking, needed = dict[Optional[str], set[int]](), set[int]()
     for group, members in groups.items():
         listed = next((each.members for each in members.values() if each.members), "")
-        lacking = set(parse_ids(listed) if listed else hosts if group == "0" else ()) - set(dumps)
-        absent |= lacking
-        if late.keys().isdisjoint(members) and any(dumps[rank].oldest == group for rank in members):
-            needed |= lacking
-    needed |= {peer for dump in dumps.values() for peer in dump.peers if peer not in dumps}
-    if len(absent) == 1 and dumps and not late:
+        lacking[group] = {rank for rank in (parse_ids(listed) or (hosts if group == "0" else ())) if rank not in dumps}
+    explained = {group for group, _, _ in _gaps(groups, stalled)}
+    for group, members in groups.items():
+        if group not in explained and stalled.keys().isdisjoint(members):
+            # A call that is only queued behind one in another group tells nothing.
+            for oldest in {dumps[rank].oldest for rank, each in members.items() if _unfinished(each)}:
+                needed |= lacking[group] & lacking.get(oldest, set())
+    if not (needed or late or stalled):  # in a pipeline, most ranks that a neighbour waits for are victims themselves
+        needed = {peer for dump in dumps.values() for peer in dump.peers if peer not in dumps}
+    absent = (hosts.keys() - dumps.keys()).union(*lacking.values())
+    if len(absent) == 1 and dumps and not (late or stalled):
         return dict.fromkeys(absent, ("unresponsive", "alone wrote no dump"))
     is_minority = len(absent) <= len(dumps) / 3
     return dict.fromkeys(needed if is_minority else (), ("unresponsive", "wrote no dump, and others wait for it"))

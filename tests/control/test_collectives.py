@@ -91,6 +91,11 @@ def test_ranks_without_a_dump_are_named_if_others_wait_for_them():
     assert culprits() == {1: "unresponsive", 6: "unresponsive"}
 
 
+def test_a_victim_whose_dump_is_lost_is_not_named_beside_the_culprit():
+    hang(frozen={5: 7}, absent=[2])
+    assert culprits() == {5: "missing-collective"}
+
+
 def test_nobody_is_blamed_in_a_sound_job_or_for_dumps_that_were_not_copied():
     hang(absent=[2, 3])
     assert culprits() == {}
