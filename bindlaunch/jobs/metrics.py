@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby, islice
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ OPENING = (
 )
 DIGITS = r"(?:(?:[1-9][0-9]{0,2}(?:[,_][0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]*)?|\.[0-9]+)(?:[eED][-+]?[0-9]+)?"
 PRINTED_NUMBER = re.compile(rf"({OPENING})([-+\u2212]?(?:{DIGITS}|{NOT_FINITE}))")
+AS_IN_PYTHON = str.maketrans("D\u2212", "e-", ",_")
+DIGITS_ALIKE = str.maketrans("123456789", "0" * 9)  # so that most lines of a log begin the same
 # After these, the digits so far are not the value: 0,5  1.2.3  45/50  1:30  1.2k  0x1f  1.#INF  2e-  0.9 -> 0.1
 MORE_OF_A_VALUE = re.compile(r"[.,:/][0-9]|[kKMGB]\b|x[0-9a-f]|#|[eE][-+]?(?!\w)| *(?:-+>|\u2192)")
 # Words that make another metric of a name, as in `val loss`, `Val: loss` and `[val] loss`.
@@ -106,11 +108,8 @@ class ByName:
 
 def _after_name(text: str, line_start: int, name: re.Match[str]) -> tuple[str, Reading] | None:
     """Return the word before a name and the value after it, or nothing if the name is only part of a sentence."""
-    before = text[max(line_start, name.start() - 200) : name.start()]
+    word, qualifier = _words_before(text[max(line_start, name.start() - 20) : name.start()].translate(DIGITS_ALIKE))
     rest = text[name.end() : name.end() + 200].partition("\n")[0].rstrip()
-    word = found[1].lower() if (found := re.search(r"\b([A-Za-z]+) $", before[-40:])) else ""
-    split = QUALIFIER.search(before[-20:])
-    qualifier = (split[1] or split[2]).lower() if split else ""
     value = PRINTED_NUMBER.match(rest)
     if not value and name[1]:
         if name[0].endswith(" = ") and re.match(r"\w+[.(\[]|\w+ [-+*/] ", rest):  # source code, as a warning quotes it
@@ -120,12 +119,19 @@ def _after_name(text: str, line_start: int, name: re.Match[str]) -> tuple[str, R
     return word, Reading(value and _number_of(value), rest, _rank_of(text[line_start : line_start + 12]), qualifier)
 
 
+@lru_cache(maxsize=1024)
+def _words_before(text: str) -> tuple[str, str]:
+    """Return the last word of a text, and the qualifier with which it ends."""
+    word, split = re.search(r"\b([A-Za-z]+) $", text), QUALIFIER.search(text)
+    return word[1].lower() if word else "", (split[1] or split[2]).lower() if split else ""
+
+
 def _number_of(found: re.Match[str]) -> float | None:
     rest = found.string[found.end() :]
     is_one_of_several = "[" in found[1].rpartition("value=")[2] and ("," in found[2] or rest.lstrip()[:1] != "]")
     if is_one_of_several or MORE_OF_A_VALUE.match(rest):
         return None
-    return as_number(found[2].translate({ord(","): None, ord("_"): None, ord("D"): "e", 0x2212: "-"}))
+    return as_number(found[2].translate(AS_IN_PYTHON))
 
 
 def _whole_number(text: str) -> float | None:

@@ -320,17 +320,22 @@ def test_a_sweep_that_runs_must_say_how_false_is_passed(text):
         ("accelerate launch --multi_gpu --num_processes={x} t.py", 2),
         ("sh start.sh", 4),
         ("torchrun t.py --nproc_per_node 4", 1),
+        ("torchrun -m t --num_processes 4 -n 8", 1),
+        ("python t.py --strategy deepspeed --num_gpus 4", 1),
     ],
 )
 def test_a_trial_has_a_device_for_each_worker_of_its_own_launcher(command, devices):
     write("start.sh", "# torchrun --nproc_per_node=8\ntorchrun \\\n  --nproc_per_node=4 t.py")
+    write("t.py", "")
     write("g.yaml", f"command: {command}\nhyperparameters: {{x: [1, 2], y: [1, 2, 3, 4]}}")
     _, sweep, _ = open_sweep(Source(), {}, ["g.yaml"], None)
     placer = Placer(sweep, plan_sweep(sweep, dgx_a100().probe()))
     plans = [placer.plan(trial, slot, 1000 + n) for n, (trial, slot) in enumerate(zip(sweep.trials(), placer.slots))]
     visible = [plan.ranks[0].env["CUDA_VISIBLE_DEVICES"].split(",") for plan in plans]
     assert {len(each) for each in visible} == {devices} and len({one for each in visible for one in each}) == 8
-    assert len({plan.ranks[0].env["PET_MASTER_PORT"] for plan in plans}) == len(plans)
+    assert len({(env := plan.ranks[0].env).get("MASTER_PORT") or env["PET_MASTER_PORT"] for plan in plans}) == len(
+        plans
+    )
 
 
 def test_no_secret_is_printed_or_left_where_others_can_read():

@@ -17,10 +17,11 @@ from bindlaunch.jobs.axes import MAX_STEPS
 from bindlaunch.jobs.grid import Axis, Parameters, Span
 from bindlaunch.jobs.jobfile import Dialect, JobFile
 from bindlaunch.jobs.variables import as_text
-from bindlaunch.jobs.yamlfile import MAX_MERGE_DEPTH, Value, YamlFile, read_yaml
+from bindlaunch.jobs.yamlfile import MAX_FILE_MIB, MAX_MERGE_DEPTH, Value, YamlFile, read_yaml
 from bindlaunch.notes import Notes
 from bindlaunch.options.declaration import Given, as_given
 from bindlaunch.options.jobs import MAX_TRIALS, NUMBER, SWEEP_OPTIONS
+from bindlaunch.userfile import read_text
 
 MULTIRUN = ("-m", "--multirun")
 OVERRIDE = re.compile(r"(\+{0,2}[\w$][\w$./@-]*|~[\w$][\w$./@-]*(?==|\Z))(?:=(.*))?", re.DOTALL)
@@ -103,9 +104,8 @@ def _config_of_search(command: Sequence[str], overrides: Entries, is_search: boo
         return None
     chosen = (f"{os.path.dirname(main) or '.'}/{key.lstrip('+')}/{text}.yaml" for key, (text, _) in overrides.items())
     for path in filter(os.path.isfile, (*chosen, main)):
-        with contextlib.suppress(InputError):  # Hydra will say what is wrong with it
-            file = read_yaml(path, "config")
-            params, _, settings, _ = _from_config(file)
+        if "sweeper" in read_text(path, "config", MAX_FILE_MIB):
+            params, _, settings, _ = _from_config(file := read_yaml(path, "config"))
             if _is_search(settings) or (is_search and params):
                 return file
     return None

@@ -50,9 +50,9 @@ class Placer:
         self._observed = launch.observed._replace(target=launch.observed.target._replace(arguments=()))
         width, ranks = len(launch.job.ranks), launch.plan.ranks
         self.slots: list[Slot] = [list(ranks[start : start + width]) for start in range(0, len(ranks), width)]
-        supervision = launch.observed.options.supervision
+        supervision, is_followed = launch.observed.options.supervision, launch.observed.options.program.follow
         self.supervision = supervision._replace(
-            output=supervision.output._replace(label=supervision.output.label or width > 1)
+            output=supervision.output._replace(label=supervision.output.label or (width > 1 and not is_followed))
         )
 
     def plan(self, trial: Trial, slot: Slot, port: int = DEFAULT_PORT) -> Plan:

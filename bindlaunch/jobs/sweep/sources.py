@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from bindlaunch.errors import InputError, excerpt
@@ -23,12 +23,13 @@ from bindlaunch.options.launch import Program
 from bindlaunch.options.placement import Placement
 
 GENERATOR_COMMAND, GENERATOR_JOB_NAME = "deepspeed run_pretraining.py", "bert_large_experiment"
-# A launcher, and before its script, the option that says how many workers it starts.
-WORKERS = (
-    r"\b(?:torchrun|torch\.distributed\.(?:run|launch)|deepspeed|accelerate[ .-](?:commands\.)?launch|mpirun|mpiexec)"
-    r"(?: +(?!\S*\.py )\S+){0,40}? +(?:--nproc[\w-]*|--num[-_](?:gpus|accelerators|processes)|-np?)"
-    r"""[= ] *["']?([0-9]{1,4}\b|\{[\w.-]+\})"""
-)
+# Launchers, each with the option that says how many workers it starts.
+WORKER_OPTIONS = {
+    r"torchrun|torch\.distributed\.(?:run|launch)": r"--nproc[\w-]*",
+    "deepspeed": "--num_(?:gpus|accelerators)",
+    r"accelerate[ .-](?:commands\.)?launch": "--num[-_]processes",
+    "mpirun|mpiexec": "--?np?",
+}
 
 
 class Opened(NamedTuple):
@@ -87,7 +88,7 @@ def _with_workers(sweep: Sweep) -> Sweep:
     scripts = (code.source(word) for word in sweep.command if word.endswith(".sh") and os.path.isfile(word))
     text = "\n".join([" ".join(sweep.command), *scripts]).replace("\\\n", " ")
     counts = []
-    for count in re.findall(WORKERS, text):
+    for count in _worker_counts(text):
         name = count[1:-1] if PLACEHOLDER.fullmatch(count) else ""
         values = sweep.recipe.axes.get(name, (sweep.recipe.defaults.get(name),)) if name else (count,)
         if type(values) is not tuple or not all(str(value).isdigit() for value in values):
@@ -97,6 +98,16 @@ def _with_workers(sweep: Sweep) -> Sweep:
         return sweep
     implied = given_by(Placement(nproc_per_node=max(counts)), Program(follow=True))
     return sweep._replace(given={**sweep.given, **implied})
+
+
+def _worker_counts(text: str) -> Iterator[str]:
+    """Yield each number or placeholder that stands before a launcher's script, and so is no option of the script's."""
+    for launcher, option in WORKER_OPTIONS.items():
+        before_script = r"(?: +(?!\S*\.py )\S+){0,40}?"
+        pattern = rf"""(?<![\w.-])(?:{launcher}){before_script} +{option}[= ] *["']?([0-9]{{1,4}}\b|\{{[\w.-]+\}})"""
+        for command in re.split(r"[\n;&|]", text):
+            if (found := re.search(pattern, command)) and ".py " not in command[: found.start()]:
+                yield found[1]
 
 
 def _named(file: JobFile, name: str) -> JobFile:
