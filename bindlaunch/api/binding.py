@@ -37,7 +37,7 @@ _OPTIONS = without(options_of(Placement, Machine), given_by(Placement(nproc_per_
 _BINDING_VARIABLES = (
     *VISIBILITY_VARIABLES, PLANNED_CPUS, PLANNED_DEVICES, "CUDA_DEVICE_ORDER", "DEVICE_ID", "OMP_NUM_THREADS",
     "UCX_NET_DEVICES", "OMPI_MCA_btl_openib_if_include", "FI_CXI_DEVICE_NAME", "NCCL_IB_HCA",
-    "HSA_OVERRIDE_CPU_AFFINITY_DEBUG",
+    "HSA_OVERRIDE_CPU_AFFINITY_DEBUG", "CPU_AFFINITY_CONF",
 )  # fmt: skip
 
 

@@ -27,6 +27,7 @@ PROVIDERS: tuple[Provider, ...] = (
     frameworks.tensorflow,
     frameworks.lightning,
     user.variables,
+    ascend.thread_binding,
 )
 # Under --follow the target is no rank, and its workers get their numbers from it.
 OF_A_FOLLOWED_TARGET: tuple[Provider, ...] = (
@@ -38,7 +39,7 @@ OF_A_FOLLOWED_TARGET: tuple[Provider, ...] = (
     ascend.hccl,
     user.variables,
 )
-OF_A_WORKER: tuple[Provider, ...] = (binding.adapters, binding.threads, binding.audit)
+OF_A_WORKER: tuple[Provider, ...] = (binding.adapters, binding.threads, binding.audit, ascend.thread_binding)
 
 
 def variables(subject: Subject, providers: Sequence[Provider] = PROVIDERS) -> Mapping[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from bindlaunch.idlist import whole_number
 from bindlaunch.notes import Message, remark, warning
 from bindlaunch.options.placement import Placement
 from bindlaunch.policies.cpus import Seat
@@ -12,13 +13,13 @@ from bindlaunch.topology.model import Topology
 
 # Beside an accelerator the cores are for data loaders and communication; idle OpenMP threads spin on them.
 THREADS_BESIDE_A_DEVICE = 4
+NPU_BINDING = "CPU_AFFINITY_CONF"  # torch_npu's: a mode, then options, such as 2,npu0:0-7
 # variable: the starts of its harmless values
 REBINDING_VARIABLES = {
     "OMP_PROC_BIND": ("false",),
     "OMP_PLACES": (),
     "GOMP_CPU_AFFINITY": (),
     "KMP_AFFINITY": ("disabled", "none"),
-    "CPU_AFFINITY_CONF": ("0",),
     "ACCELERATE_CPU_AFFINITY": ("0", "false"),
 }
 
@@ -38,6 +39,12 @@ def thread_count(
     if placement.threads == "off" or lone or inherited.get("OMP_NUM_THREADS"):
         return None
     return min(cores, THREADS_BESIDE_A_DEVICE) if has_device else cores
+
+
+def npu_binding_mode(env: Mapping[str, str]) -> int:
+    """With 1, torch_npu keeps a device's threads on a range of CPUs. With 2, the busiest get one each."""
+    modes = (whole_number(option.removeprefix("mode:")) for option in env.get(NPU_BINDING, "").split(","))
+    return next((mode for mode in modes if mode is not None), 0)
 
 
 def nccl_warnings(topology: Topology, inherited: Mapping[str, str]) -> list[Message]:
