@@ -33,6 +33,7 @@ class Health(NamedTuple):
     pci_links: Mapping[str, list[PciLink]]  # by address: all that lie between the function and the CPU
     iommu: Mapping[str, str]  # by address: the kernel's type of domain, or "off"
     driverless: list[str]  # cards of the devices' model that the driver has given up
+    accelerators: list[Location]  # of any vendor, chosen or not
     port_states: Mapping[str, str]  # by label, of the ports that this job may open
     adapter_models: Mapping[str, int | None]
     locked_bytes: int | None
@@ -49,10 +50,12 @@ def read_health(source: Source, topology: Topology) -> Health:
     limit = re.search(MEMLOCK_LINE, source.read("proc/self/limits") or "")
     firsts = {core.node: core.cpus[0] for core in reversed(topology.cores)}.values()
     counters, counters_problem = _counters(source, topology)
+    pci = PciTree(source, {}, frozenset())
     return Health(
         pci_links={place.pci or "": links for place in places if (links := list(_pci_links(source, place)))},
         iommu={card.pci: mode for card in topology.cards if card.pci and (mode := _iommu(source, card.pci))},
         driverless=_driverless(source, topology),
+        accelerators=[*topology.cards, *(pci.locate(card.address) for card in pci.cards())],
         port_states={
             nic.label: "ACTIVE" if nic.active else _state(source.read(f"{RDMA}/{nic.name}/ports/{nic.port}/state"))
             for nic in topology.nics

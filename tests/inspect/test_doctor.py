@@ -83,6 +83,12 @@ def test_a_sound_node_has_no_finding_and_only_what_needs_root_is_left_unread(har
     assert (diagnosis.findings, list(diagnosis.unread), len(diagnosis.sound)) == ([], ["acs"], 12)
 
 
+def test_with_no_vendor_the_card_for_storage_is_still_told_from_those_beside_the_gpus():
+    source = server().source()
+    topology = probe(source, {}, "none")
+    assert diagnose(topology, read_health(source, topology), None, {}).findings == []
+
+
 FAULTS = [
     ({at(GPU, "current_link_width"): 4}, "slow-pcie-link", "nvidia 0 (0000:01:00.0) runs at 4 of 16 lanes", False),
     ({at(ADAPTER, "current_link_speed"): "8.0 GT/s PCIe"}, "slow-pcie-link", "8 of 16 GT/s", False),

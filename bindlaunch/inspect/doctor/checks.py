@@ -90,11 +90,11 @@ def pcie_links(subject: Subject) -> Verdicts:
 
 def adapter_ports(subject: Subject) -> Verdicts:
     """Sound nodes have ports with no cable, so each is held against those that are there for the same purpose."""
-    topology, health, ports, named = subject
+    _, health, ports, named = subject
 
     @cache
     def purpose(nic: Nic) -> object:
-        is_rail = any(nic.location.shared_switch_depth(card) for card in topology.cards)
+        is_rail = any(nic.location.shared_switch_depth(card) for card in health.accelerators)
         return nic.kind, health.adapter_models[nic.name], is_rail
 
     def card(nic: Nic) -> str:
