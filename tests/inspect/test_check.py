@@ -3,11 +3,15 @@
 import json
 import os
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from bindlaunch.inspect.check.discovery import Rank
 from bindlaunch.inspect.check.observation import observe
+from bindlaunch.inspect.check.waiting import Throttling, waiting
+from bindlaunch.system.family import Member
 from tests.support import needs
 from tests.support.machines import Machine
 from tests.support.running import BINDLAUNCH, RANK, call, output, read, refusal, run, wait_for_files, write
@@ -62,6 +66,67 @@ def test_ranks_that_share_cores(jobs, policy, expected):
 def test_more_busy_threads_than_cpus_counting_children(jobs, children, expected):
     audit = audited(jobs, f"spin({children})", *ONE)
     assert kinds(audit) == expected and len(audit["ranks"][0]["threads"]) == 1 + children
+
+
+def waited_for(audit):
+    (rank,) = audit["ranks"]
+    (finding,) = (finding for finding in audit["findings"] if finding["kind"] == "cpu-wait")
+    return rank, finding
+
+
+BUSY = "open('ready.0', 'w')\nwhile True: pass"
+
+
+def test_a_main_thread_below_a_wrapper_that_waits_for_its_loaders(jobs):
+    script = write("rank.py", f"{PRELUDE}spin(24)\n{BUSY}")
+    launcher = jobs.start(*ONE, "sh", "-c", f"{sys.executable} {script}; true")
+    wait_for_files("ready.*", 1)
+    rank, finding = waited_for(json.loads(run("check", "--format", "json", launcher.pid).stdout))
+    assert rank["main_pid"] == psutil.Process(rank["pid"]).children()[0].pid
+    launcher.terminate()
+    assert 0.7 < rank["cpu_wait"] <= 1 and rank["cpu_taken_by"]["loaders"] > rank["cpu_taken_by"]["threads"]
+    assert "its own loaders" in finding["text"] and "--shield-cores" in finding["remedy"]
+
+
+def test_a_main_thread_that_waits_for_another_job_and_one_that_sleeps_beside_it(jobs):
+    rival = jobs.popen("taskset", "-c", CPUS[0], "sh", "-c", "while :; do :; done")
+    asleep = audited(jobs, "", *ONE)
+    os.remove("ready.0")
+    rank, finding = waited_for(audited(jobs, BUSY, *ONE))
+    rival.kill()
+    assert asleep["ranks"][0]["cpu_wait"] < 0.25 and not kinds(asleep)
+    assert (
+        rank["cpu_wait"] > 0.3 and "other processes, such as " in finding["text"] and "--cpu-list" in finding["remedy"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "taker"),
+    [
+        ({"ticks": 80}, "threads"),
+        ({"interrupts": 50}, "interrupts"),
+        ({"paused": 0.4, "busy": 80}, "quota"),
+        ({"busy": 80}, "others"),
+    ],
+)
+def test_the_wait_is_put_down_to_who_had_the_cpus_longest(change, taker):
+    def counters(time, ran=0.0, waited=0.0, ticks=0, busy=0, interrupts=0, paused=0.0):
+        pid = os.getpid()
+        return SimpleNamespace(
+            time=time,
+            table={pid: Member(pid, 1, "python", 0, ticks, 0, 1, False)},
+            schedules={pid: (ran, waited)},
+            cpus={CPUS[0]: (max(busy, ticks), interrupts), 1 << 20: (1000 * time, 1000 * time)},
+            throttling={pid: Throttling(0, paused)},
+        )
+
+    found = waiting(os.getpid(), (), counters(0), counters(1, **{"ran": 0.3, "waited": 0.6, "ticks": 30, **change}))
+    assert (found.waited, found.taker) == (0.6, taker)
+
+
+def test_a_main_thread_that_torch_npu_was_asked_to_pin_is_no_finding(jobs):
+    pin = f"os.sched_setaffinity(0, [{CPUS[0]}])"
+    assert kinds(audited(jobs, pin, env={"CPU_AFFINITY_CONF": "2"})) == []
 
 
 @pytest.mark.parametrize(("node", "expected"), [(0, []), (1, ["far-from-device"])])

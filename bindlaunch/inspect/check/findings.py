@@ -11,10 +11,23 @@ from bindlaunch.idlist import format_ids, parse_ids, whole_number
 from bindlaunch.inspect.check.observation import Observation
 from bindlaunch.policies.nics import Closeness, closeness
 from bindlaunch.policies.plan import PLANNED_CPUS, PLANNED_DEVICES
-from bindlaunch.policies.threads import rebinding_warnings
+from bindlaunch.policies.threads import npu_binding_mode, rebinding_warnings
 from bindlaunch.topology.model import Location, Nic, Topology
 
 SMALLEST_JUDGED_BYTES = 16 << 20
+LONG_WAIT, IN_DEMAND = 0.1, 0.25  # shares of the interval: waiting, and waiting or running
+TAKERS = {
+    "loaders": (
+        "its own loaders and other child processes",
+        "keep them off a core with --shield-cores 1, or use fewer; `bindlaunch tune` tells whether that pays",
+    ),
+    "threads": ("its own other threads", "lower --threads, or give the rank more cores"),
+    "others": ("other processes", "move those, or keep off their CPUs with --cpu-list; under Slurm, try --exclusive"),
+    "interrupts": (
+        "interrupts",
+        "leave their CPUs (see /proc/interrupts) out with --cpu-list, or have root move them to other CPUs",
+    ),
+}
 
 
 class Finding(NamedTuple):
@@ -49,13 +62,12 @@ def audit(observations: Sequence[Observation], as_seen_by: Callable[[Mapping[str
     for seen in observations:
         topology = as_seen_by(seen.rank.env)
         ranks.append(rank := _placed(seen, topology))
-        for kind, text, remedy in (*_of_threads(rank, topology), *_of_places(rank, topology)):
+        for kind, text, remedy in (*_of_threads(rank, topology), *_of_waiting(rank), *_of_places(rank, topology)):
             findings.append(Finding(kind, (seen.rank.pid,), f"{rank.name}: {text}", remedy))
     if throttled := [rank for rank in ranks if rank.seen.throttled_periods > 0]:
         text = f"{_names(throttled)}: the CPU quota ran out and the kernel paused the cgroup while we watched"
-        findings.append(
-            Finding("throttled", _pids(throttled), text, "raise the CPU limit, or use fewer threads and loaders")
-        )
+        remedy = "raise the CPU limit, or use fewer threads and loaders"
+        findings.append(Finding("throttled", _pids(throttled), text, remedy))
     return Audit(ranks, [*findings, *(_sharing(ranks, as_seen_by({})) if ranks else ())])
 
 
@@ -98,7 +110,8 @@ def _of_threads(rank: Audited, topology: Topology) -> Iterator[tuple[str, str, s
     main, pins = threads[0].cpus, bool(rebinding_warnings(env))
     on_one_core = any(main <= set(core.cpus) for core in topology.cores)
     room = rank.planned or (rank.cpus | rank.seen.parent_cpus if pins else rank.cpus)
-    main_is_pinned = on_one_core and main < room and bool(pins or rank.planned)
+    # torch_npu pins it on request, and widens the mask for loaders.
+    main_is_pinned = on_one_core and main < room and bool(pins or rank.planned) and npu_binding_mode(env) != 2
     if main_is_pinned:
         yield (
             "main-thread-pinned",
@@ -112,8 +125,7 @@ def _of_threads(rank: Audited, topology: Topology) -> Iterator[tuple[str, str, s
             "left-the-plan",
             f"{counted(len(strays), 'thread')} may run outside CPUs {format_ids(bounds)}, "
             f"such as {strays[0].name} (id {strays[0].tid}) on {format_ids(strays[0].cpus)}",
-            "bind before any thread starts, and turn off libraries' own binding (NCCL_IGNORE_CPU_AFFINITY, "
-            "CPU_AFFINITY_CONF)",
+            "bind before any thread starts, and turn off libraries' own binding, such as NCCL_IGNORE_CPU_AFFINITY",
         )
     busy = [thread for thread in threads if thread.busy]
     cpus = frozenset[int]().union(*(thread.cpus for thread in busy))
@@ -123,6 +135,20 @@ def _of_threads(rank: Audited, topology: Topology) -> Iterator[tuple[str, str, s
             f"{len(busy)} threads are busy on {counted(len(cpus), 'CPU')}",
             "lower --threads or the number of data loaders, or give the rank more cores",
         )
+
+
+def _of_waiting(rank: Audited) -> Iterator[tuple[str, str, str]]:
+    """A thread that only polls now and then may wait too, and loses nothing by it."""
+    waiting = rank.seen.waiting
+    if not waiting or waiting.waited < LONG_WAIT or waiting.waited + waiting.ran < IN_DEMAND:
+        return
+    if waiting.taker == "quota":  # that is the finding `throttled`
+        return
+    who, remedy = TAKERS[waiting.taker]
+    if waiting.taker == "others" and (other := waiting.busiest_other):
+        who += f", such as {other.name} (pid {other.pid})"
+    text = f"its main thread waited for a CPU {waiting.waited:.0%} of the time, mostly because of {who}"
+    yield "cpu-wait", text, remedy
 
 
 def _of_places(rank: Audited, topology: Topology) -> Iterator[tuple[str, str, str]]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import re
 import time
 from collections import Counter
@@ -12,12 +10,12 @@ from typing import NamedTuple
 
 from bindlaunch import processes
 from bindlaunch.inspect.check.discovery import Rank
+from bindlaunch.inspect.check.waiting import Counters, Waiting, affinity, waiting
 from bindlaunch.launch.warm.parent.protocol import INHERITED
-from bindlaunch.topology.grant import Cgroups
-from bindlaunch.topology.source import LiveSource
 
 SAMPLES = 5
 BUSY_SAMPLES = 4
+SHORTEST_TIMED_S = 0.1  # the kernel counts CPU time in hundredths of a second
 
 
 class Thread(NamedTuple):
@@ -35,11 +33,12 @@ class Observation(NamedTuple):
     bytes_by_node: Mapping[int, int] | None  # None: we may not read them
     throttled_periods: int
     inherited_bytes: int = 0  # from a warm parent, on whose node they stay until they are written
+    waiting: Waiting | None = None
 
 
 def observe(ranks: Sequence[Rank], interval_s: float) -> list[Observation]:
     """Return what was seen of the ranks that are still there at the end."""
-    throttled = [_throttled_periods(rank.pid) for rank in ranks]
+    before = Counters(ranks)
     runnable: Counter[int] = Counter()
     names: dict[tuple[int, int], str] = {}
     for sample in range(SAMPLES if ranks else 0):
@@ -49,32 +48,28 @@ def observe(ranks: Sequence[Rank], interval_s: float) -> list[Observation]:
                 head, _, tail = processes.read(pid, f"task/{tid}/stat").rpartition(") ")
                 names[pid, tid] = head.partition("(")[2]
                 runnable[tid] += tail.startswith("R")
+    after, roots = Counters(ranks), {rank.pid for rank in ranks}
     seen: dict[int, list[Thread]] = {}
     for (pid, tid), name in sorted(names.items(), key=lambda item: item[0][0] != item[0][1]):
-        if cpus := _affinity(tid):
+        if cpus := affinity(tid):
             seen.setdefault(pid, []).append(Thread(pid, tid, name, cpus, runnable[tid] >= BUSY_SAMPLES))
     return [
         Observation(
             rank,
             [thread for pid in rank.family for thread in seen.get(pid, ())],
-            _affinity(process.parent) if process.parent else frozenset(),
+            affinity(process.parent) if process.parent else frozenset(),
             _memory(rank.family),
-            _throttled_periods(rank.pid) - before,
+            after.throttling[rank.pid].periods - before.throttling[rank.pid].periods,
             sum(
                 int(size)
                 for pid in rank.family
                 for size in re.findall(rf"{INHERITED}([0-9]+)", processes.read(pid, "maps"))
             ),
+            waiting(rank.pid, roots, before, after) if interval_s >= SHORTEST_TIMED_S else None,
         )
-        for rank, before in zip(ranks, throttled)
+        for rank in ranks
         if rank.pid in seen and (process := processes.describe(rank.pid)) and process.state != "Z"
     ]
-
-
-def _affinity(tid: int) -> frozenset[int]:
-    with contextlib.suppress(OSError):
-        return frozenset(os.sched_getaffinity(tid))
-    return frozenset()
 
 
 def _memory(pids: Sequence[int]) -> Counter[int] | None:
@@ -88,9 +83,3 @@ def _memory(pids: Sequence[int]) -> Counter[int] | None:
                 for node, pages in re.findall(r" N([0-9]+)=([0-9]+)", line):
                     found[int(node)] += int(pages) * 1024 * (int(page[1]) if page else 4)
     return found
-
-
-def _throttled_periods(pid: int) -> int:
-    source = LiveSource()
-    statistics = (source.read(f"{folder}/cpu.stat") or "" for folder in Cgroups(source, str(pid)).folders("cpu"))
-    return sum(int(count) for text in statistics for count in re.findall(r"^nr_throttled ([0-9]+)", text, re.MULTILINE))
