@@ -35,6 +35,8 @@ from bindlaunch.options.jobs import (
     Stopping,
     SweepOptions,
 )
+from bindlaunch.options.launch import Program
+from bindlaunch.planning.envfile import MAX_FILE_MIB
 from bindlaunch.planning.host import described_topology
 from bindlaunch.report.plan import plan_notes, plan_table
 from bindlaunch.system.programs import find_program
@@ -98,7 +100,7 @@ def sweep(typed: Given, words: Sequence[str]) -> int:
         return _show_folder(given, view)
     if _is_multirun(words):
         source = source._replace(multirun=True)
-    _, described, shell_start = open_sweep(source, given, words, generator.job_name)
+    _, described, shell_start = open_sweep(source, _with_pipes_read(given), words, generator.job_name)
 
     def results() -> SweepResults:
         return SweepResults(history.trials_to_show(described), described.options)
@@ -110,6 +112,19 @@ def sweep(typed: Given, words: Sequence[str]) -> int:
     if view.only_looks:
         return _show(results(), view)
     return run_sweep(described, lambda: results().text(view.format), mode.detach)
+
+
+def _with_pipes_read(given: Given) -> Given:
+    """A pipe such as `--env-file <(vault ...)` can be read once, and both the plan and the versions need it."""
+
+    def lasting(path: str) -> str:
+        if os.path.isfile(path):
+            return path
+        descriptor = os.memfd_create("variables")
+        os.write(descriptor, userfile.read_bytes(path, "file of variables", MAX_FILE_MIB))
+        return f"/proc/self/fd/{descriptor}"
+
+    return {**given, **given_by(Program(env_file=tuple(map(lasting, read(Program, given).env_file))))}
 
 
 def _is_multirun(words: Sequence[str]) -> bool:

@@ -110,3 +110,10 @@ def test_the_files_that_a_command_uses(words, used):
         write(name, text)
     code._places.cache_clear(), code._package.cache_clear()
     assert sorted(code.own_files(words, [])) == sorted(used)
+
+
+def test_variables_from_a_pipe_count_too():
+    write("trial.sh", "echo $A >> ran")
+    sweep = ("sweep", write("g.yaml", GRID % "1"), "--env-file", "/dev/stdin")
+    output(run(*sweep, input="A=1"))
+    assert "the variable A has changed" in refusal(run(*sweep, input="A=2")) and read("ran") == "1\n"

@@ -209,7 +209,7 @@ def numbered(folder: str, attempts: Sequence[Document]) -> tuple[list[int | None
 def _variables(program: Program) -> dict[str, str]:
     """Return the user's variables. What a file takes from the environment stays `$NAME`, as it may differ by node."""
     values: dict[str, str] = {}
-    for path in filter(os.path.isfile, program.env_file):  # a pipe can be read only once
+    for path in filter(os.path.isfile, program.env_file):  # under `submit`, one may exist only on the nodes
         text = userfile.read_text(path, "file of variables", MAX_FILE_MIB)
         kept = {name: f"${name}" for name in re.findall(r"\$\{?(\w+)(?![\w:])", text)}
         values.update(parse_env_file(text, path, {**kept, **values}, Notes()))
