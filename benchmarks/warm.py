@@ -81,20 +81,16 @@ def _job(commands: list[Command], count: int) -> Figures:
 
 
 def _compare(title: str, measure: Callable[[list[str]], Figures], **peers: Callable[[], Figures]) -> None:
-    """A first warm run has an empty cache, and the next has what that one learned."""
-    cache = os.environ["XDG_CACHE_HOME"] = os.path.abspath("cache")
-    ways = {**peers, "cold": lambda: measure([]), "first warm run": lambda: measure(["--warm"])}
-    ways["warm"] = ways["first warm run"]
+    ways = {**peers, "cold": lambda: measure([]), "warm": lambda: measure(["--warm"])}
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(int(os.environ.get("REPEATS", "3"))):
-        shutil.rmtree(cache, ignore_errors=True)
         for way, run in ways.items():
             for name, value in run().items():
                 samples[name][way].append(value)
     for name, by_way in samples.items():
         medians = {way: statistics.median(values) for way, values in by_way.items()}
         figures = ", ".join(f"{way} {value:.{2 if value < 100 else 0}f}" for way, value in medians.items())
-        ratios = ", ".join(f"{way} {medians[way] / medians['warm']:.1f} x" for way in medians if "warm" not in way)
+        ratios = ", ".join(f"{way} {medians[way] / medians['warm']:.1f} x" for way in medians if way != "warm")
         print(f"{title}, {name}: {figures} ({ratios})", flush=True)
 
 

@@ -116,7 +116,7 @@ def test_a_library_whose_import_could_come_out_otherwise_is_left_to_the_ranks():
 def test_a_preloaded_library_neither_patches_torch_early_nor_sees_it():
     statements = ["seen += [torch.device()]", use("patcher"), use("binder")]
     said = compare(["import simlib, torch"], statements, "patcher,binder,simlib").said
-    assert "it patches torch" in said and "it looks at sys.modules" in said and "of binder, torch" in said
+    assert "it patches torch.device" in said and "it looks at sys.modules" in said and "of binder, torch" in said
 
 
 @pytest.mark.parametrize("text", ["os.getpid()", "__import__('time').time()", "os.stat('/')", "sys._getframe(1)"])

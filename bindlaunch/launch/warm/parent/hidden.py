@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import copy
+import ctypes
 import gc
 import operator
 import os
@@ -14,6 +15,7 @@ import random
 import sys
 import tempfile
 import warnings
+from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
@@ -27,6 +29,30 @@ from .watch import TEMPLATES, Unsafe, Watch, is_machine_code
 LISTED = ("torch", "numpy")  # the first brings in the second
 COMPILER = "torch._dynamo"
 ABSENT = object()
+DICT_GET_ITEM = ctypes.PYFUNCTYPE(*[ctypes.c_ulong] * 3)(("PyDict_GetItem", ctypes.pythonapi))
+
+
+class _PublicFunctions:
+    """What an import may take from the libraries that are loaded, and what a script may replace before that."""
+
+    def __init__(self) -> None:
+        modules = {name: each for name, each in sys.modules.items() if "._" not in name and name.count(".") < 3}
+        owners = {name: each for name, each in modules.items() if is_installed(_file(name.partition(".")[0]))}
+        if torch := owners.get("torch"):
+            owners.update({"torch.Tensor": torch.Tensor, "torch.nn.Module": torch.nn.Module})
+        self._entries = [
+            (f"{name}.{key}", gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner), key, value)
+            for name, owner in owners.items()
+            for key, value in getattr(owner, "__dict__", {}).items()
+            if key[:1] != "_" and callable(value)
+        ]
+        # Only addresses are compared. To count a reference to each function would copy 8 MB of pages in every rank.
+        self._addresses = [array("L", (id(entry[part]) for entry in self._entries)) for part in (1, 2, 3)]
+
+    def patched(self) -> str:
+        namespaces, keys, values = self._addresses
+        is_other = map(operator.ne, map(DICT_GET_ITEM, namespaces, keys), values)
+        return next((self._entries[place][0] for place, is_so in enumerate(is_other) if is_so), "")
 
 
 class Library:
@@ -35,7 +61,7 @@ class Library:
     def __init__(self, name: str, watch: Watch, is_asked_for: bool) -> None:
         self.name, self.is_asked_for, self._watch = name, is_asked_for, watch
         self._path, self._cpus, self._filters = sys.path[:], len(os.sched_getaffinity(0)), list(warnings.filters)
-        self._env, self._public, known = dict(os.environ), _public_functions(), set(sys.modules)
+        self._env, self._public, known = dict(os.environ), _PublicFunctions(), set(sys.modules)
         handlers: list[tuple[Any, ...]] = []
         register, ends = atexit.register, [os.fstat(stream).st_size for stream in (1, 2)]
 
@@ -48,7 +74,7 @@ class Library:
         if name in LISTED and "numpy" in sys.modules:
             watch.load("numpy.random")  # which NumPy puts off
         atexit.register = register
-        if name != COMPILER and (patched := self._patched()):
+        if name != COMPILER and (patched := self._public.patched()):
             raise Unsafe(f"patches {patched}")
         self._printed = [take_printed(stream, end) for stream, end in zip((1, 2), ends)]
         self._sets = {name: os.environ.get(name) for name, _ in os.environ.items() ^ self._env.items()}
@@ -79,19 +105,13 @@ class Library:
             for name, place in self._watch.origins.items():
                 if origin(name, sys.path) != place:
                     return f"sys.path leads to another {name}"
-        if patched := self._patched():
+        if patched := self._public.patched():
             return f"{patched} is patched"
         if self._printed[1] and warnings.filters != self._filters:
             return "the warning filters are changed"
         if self._tempdir not in (None, self._tempdir and tempfile.gettempdir()):
             return "the temporary folder is changed"
         return "" if len(os.sched_getaffinity(0)) == self._cpus else "the number of CPUs is changed"
-
-    def _patched(self) -> str:
-        for name, (namespace, functions) in self._public.items():
-            if not all(map(operator.is_, map(namespace.get, functions), functions.values())):
-                return name
-        return ""
 
     def enter(self, name: str, start_cold: Callable[[str], NoReturn]) -> None:
         """The rank imports `name`, which is one of `modules`. Those that are dealt with are taken out."""
@@ -267,19 +287,6 @@ def _set_variables(values: dict[str, str | None]) -> None:
 def _set_filters(filters: Iterable[Any]) -> None:
     warnings.filters[:] = dict.fromkeys(filters)  # type: ignore[index]
     warnings._filters_mutated()  # type: ignore[attr-defined]
-
-
-def _public_functions() -> dict[str, tuple[Any, dict[str, object]]]:
-    """What a later import may take from the libraries, and what a script may replace before that."""
-    modules = {name: each for name, each in sys.modules.items() if "._" not in name and name.count(".") < 3}
-    owners = {name: each for name, each in modules.items() if is_installed(_file(name.partition(".")[0]))}
-    if torch := owners.get("torch"):
-        owners.update({"torch.Tensor": torch.Tensor, "torch.nn.Module": torch.nn.Module})
-    namespaces = {name: getattr(each, "__dict__", {}) for name, each in owners.items()}
-    return {
-        name: (each, {key: value for key, value in each.items() if key[:1] != "_" and callable(value)})
-        for name, each in namespaces.items()
-    }
 
 
 def _state_of_torch() -> list[Any]:
