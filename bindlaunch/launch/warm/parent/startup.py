@@ -19,7 +19,7 @@ from .hidden import COMPILER, LISTED, Compiler, Finder, Library, take_printed
 from .protocol import ORDERS, PER_RANK, Document, send
 from .script import beginning, is_installed, is_own, origin, search_path
 from .server import Server
-from .shutdown import shorten_shutdown
+from .shortcuts import take_shortcuts
 from .watch import COMPUTING, PRELOADED, Unsafe, Watch
 
 Variables = dict[bytes, bytes]
@@ -131,7 +131,8 @@ class Loaded:
     def hide(self, server: Server) -> Finder:
         for name in [name for name in sys.modules if name.startswith(__package__)]:
             del sys.modules[name]
-        shorten_shutdown()
+        take_shortcuts()
+        gc.freeze()  # or each collection would copy the pages that the ranks share
         return Finder(self._hidden, server.start_cold)
 
     def staleness(self) -> str:

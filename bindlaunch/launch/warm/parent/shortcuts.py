@@ -1,22 +1,59 @@
-"""Spare a rank the taking apart of what it inherited, which copies every page: over half a second with PyTorch."""
+"""Two delays of PyTorch that a cold rank hardly notices, and that would be most of a warm one's time."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import errno
 import gc
 import io
 import os
+import socket
 import sys
+import time
 import weakref
 
 from .rank import libc, machine_code
 
+STORE_WAIT_S, STORE_POLL_S = 2.0, 0.005
 
-def shorten_shutdown() -> None:
+
+def take_shortcuts() -> None:
     """Call this in the parent, when all is loaded."""
-    gc.freeze()  # or each collection would copy the pages that the ranks share
-    if "torch" not in sys.modules:
-        return
+    if "torch" in sys.modules:
+        _shorten_rendezvous()
+        _shorten_shutdown()
+
+
+def _shorten_rendezvous() -> None:
+    """A rank that comes to the store before rank 0 serves it sleeps for most of a second. So it first waits for that.
+
+    The function that is replaced is called just before the connection, and has returned by then. So a traceback or a
+    stack shows nothing of ours.
+    """
+    rendezvous = getattr(sys.modules.get("torch.distributed.rendezvous"), "__dict__", {})
+    uses_agent_store = rendezvous.get("_torchelastic_use_agent_store")
+
+    def waiting() -> object:
+        caller, deadline = sys._getframe(1).f_locals, time.monotonic() + STORE_WAIT_S
+        if caller.get("rank") and "hostname" in caller and "port" in caller:
+            while _is_refused(caller["hostname"], caller["port"]) and time.monotonic() < deadline:
+                time.sleep(STORE_POLL_S)
+        return uses_agent_store and uses_agent_store()
+
+    rendezvous["_torchelastic_use_agent_store"] = waiting
+
+
+def _is_refused(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError, ValueError), socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # in case the kernel gives it this very port
+        probe.settimeout(STORE_WAIT_S)
+        return probe.connect_ex((host, port)) == errno.ECONNREFUSED
+    return False
+
+
+def _shorten_shutdown() -> None:
+    """To take apart what a rank has inherited copies every page, and takes over half a second."""
     for finalizer, info in weakref.finalize._registry.items():  # type: ignore[attr-defined]
         if getattr(info.func, "__module__", "") == "torch.library":  # it takes back each operator
             finalizer.atexit = False
