@@ -1,6 +1,7 @@
 """What the parent loads, what it leaves to the ranks, and when they start cold."""
 
 import re
+import shutil
 import sys
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tests.support import needs
 from tests.support.running import (
     BINDLAUNCH,
+    ROOT,
     call,
     output,
     read,
@@ -24,6 +26,12 @@ def test_the_imports_that_come_first_are_loaded_through_own_modules_too():
     write("model/__init__.py", "from . import layers")
     write("model/layers.py", "import deep\nprint()")
     assert warm(script("import library, model, late")) == (["deep", "library"], "")
+
+
+def test_the_parent_does_not_take_its_own_code_for_a_library_when_it_is_installed():
+    shutil.copytree(ROOT / "bindlaunch", "site-packages/bindlaunch")
+    install("late")
+    assert warm("--preload", "late", script("import library, late")) == (["late", "library"], "")
 
 
 def test_preload_adds_libraries_and_names_those_that_it_cannot():

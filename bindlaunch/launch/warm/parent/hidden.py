@@ -177,12 +177,13 @@ class Compiler(Library):
             if dummy := getattr(sys.modules.get("sympy"), "Dummy", None):
                 dummy._base_dummy_index = dummy._prng.randint(10**6, 9 * 10**6)
             return None
-        if not self._is_given_up:
-            self._give_up()
-        if name in self._native:  # Triton's, which cannot be loaded a second time
-            return self._reveal_below(name)
-        modules, self.modules = self.modules, self._native
+        modules = self.modules
         try:
+            if not self._is_given_up:
+                self._give_up()
+            if name in self._native:  # such as Triton's, which cannot be loaded a second time
+                return self._reveal_below(name)
+            self.modules = self._native
             __import__(name)
         except Exception:  # a release of PyTorch may keep more in C++ than `_give_up` knows of
             start_cold(f"{name} cannot be imported a second time")
@@ -200,6 +201,10 @@ class Compiler(Library):
         for each in self._operators:
             if each.m is not None:
                 each.m.reset()
+        if optree := getattr(self.modules.get("torch.utils._cxx_pytree"), "optree", None):
+            for kind, entry in optree.register_pytree_node.get(namespace="torch").items():
+                if entry.namespace == "torch":
+                    optree.unregister_pytree_node(kind, namespace="torch")
         if register := getattr(native, "_register_opaque_type", None):  # there is no way to take these back
             native._register_opaque_type = lambda name: native._is_opaque_type_registered(name) or register(name)
 

@@ -21,7 +21,7 @@ COMPUTING = re.compile(
     r"(builtins|c?math|_abc|_bisect|_codecs|_collections|collections|_functools|_heapq|itertools|_json|_operator|re"
     r"|_sre|_string|_struct|_weakref|atexit|binascii|unicodedata|zlib)\.(?!input$|breakpoint$)\w+"
     r"|_thread\.(allocate_lock|get_ident|acquire|release|__e.*)|_io\.(write|flush)|posix\.(fspath|(put|unset)env|register_at_fork)"
-    r"|sys\.(intern|exc_info|get\w*encod\w*)"
+    r"|sys\.(intern|exc_info|getrecursionlimit|get\w*encod\w*)"
 )
 # One that the user names may also use files, programs and the clock.
 PRELOADED = re.compile(
@@ -30,6 +30,7 @@ PRELOADED = re.compile(
 # In older releases, such as 2.8, it puts a temporary folder on sys.path. Each rank gets a new one.
 TEMPLATES = "torch.distributed.nn.jit.instantiator"
 CLASS_MAKERS = ("collections", "enum", "typing")  # they look at the stack for the module of a new class
+OUR_FOLDER = os.path.dirname(__file__)
 HARMLESS_FILES = ("/dev/null", "/dev/urandom", "/dev/random")
 
 
@@ -109,7 +110,7 @@ class Watch:
             if is_own(self.origins[name]):
                 self._refuse(f"looks for {name}, which is your own")
         if self._calls and name in KNOWN_MACHINE_CODE:
-            self._refuse(f"imports {name}, which the parent has not loaded")
+            self._refuse(f"imports {name}, whose use cannot be watched")
         if (self._calls or name.partition(".")[0] not in KNOWN_MACHINE_CODE) and is_machine_code(name, path):
             self._refuse(f"loads the machine code of {name}, which cannot be watched")
 
@@ -128,7 +129,7 @@ class Watch:
 
 
 def _is_library(frame: FrameType) -> bool:
-    return is_installed(frame.f_code.co_filename) and frame.f_globals.get("__package__") != __package__
+    return is_installed(file := frame.f_code.co_filename) and not file.startswith(OUR_FOLDER)
 
 
 def _is_for_the_library(frame: FrameType | None) -> bool:
