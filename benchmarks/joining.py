@@ -17,16 +17,16 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-
-from benchmarks.measuring import BINDLAUNCH, PATIENCE_S, show, start, wait_for_files
-from bindlaunch.job.cause import Ending
-from bindlaunch.launch.join import letters
 from bindlaunch.launch.join.coordinator import Coordinator
 from bindlaunch.launch.join.helper import COORDINATOR, Mailbox
 from bindlaunch.launch.join.link import HELPER
 from bindlaunch.launch.join.meeting import Patience
 from bindlaunch.launch.supervise.decisions import FIRST_BACK_OFF_S
-from bindlaunch.planning.network import claim_port
+
+from benchmarks.measuring import BINDLAUNCH, PATIENCE_S, show, start, wait_for_files
+from bindlaunch.job.cause import Ending
+from bindlaunch.launch.join import letters
+from bindlaunch.system.network import claim_port
 
 LAUNCHERS = {"bindlaunch": BINDLAUNCH, "torchrun": [sys.executable, "-m", "torch.distributed.run"]}
 # Like a rank in a collective, it fails when its peer dies. Without that, torchrun's other node would never notice.

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
+from collections.abc import Iterator
+
 from bindlaunch.masking import masked_text
 from bindlaunch.notes import Message
 
@@ -65,3 +69,13 @@ def suggestion(word: str, known: list[str]) -> str:
 
     close = get_close_matches(word[:100], known, n=1, cutoff=0.7)
     return f"did you mean {close[0]}?" if close else ""
+
+
+@contextlib.contextmanager
+def system_limits(attempt: str) -> Iterator[None]:
+    """Any call can run out of descriptors, processes or memory."""
+    try:
+        yield
+    except OSError as error:
+        is_limit = error.errno in (errno.EMFILE, errno.EAGAIN, errno.ENOMEM)
+        raise LaunchError(f"{attempt}: {error.strerror}", remedy="see `ulimit -a`" if is_limit else "") from error

@@ -33,6 +33,13 @@ def read(pid: int, name: str) -> str:
         return ""
 
 
+def link(pid: int, name: str) -> str:
+    try:
+        return os.readlink(f"/proc/{pid}/{name}")
+    except OSError:
+        return ""
+
+
 def describe(pid: int) -> Optional[Process]:
     head, _, tail = read(pid, "stat").rpartition(") ")
     fields = tail.split()

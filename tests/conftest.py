@@ -14,6 +14,7 @@ from tests.support.terminal import Terminal
 INHERITED = (
     "SLURM", "PMI", "OMPI_", "PET_", "TORCHELASTIC", "MASTER_", "RANK", "LOCAL_", "WORLD_SIZE", "OMP_", "KMP_", "CUDA_",
     "ROCR_", "HIP_", "ASCEND_", "HCCL_", "NCCL_", "UCX_", "PYTHON_EXEC", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE",
+    "BINDLAUNCH_KEY", "BINDLAUNCH_HISTORY", "KUBERNETES_",
 )  # fmt: skip
 
 settings.register_profile(
@@ -43,8 +44,11 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
+def _in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    own = tmp_path_factory.getbasetemp() / "homes" / tmp_path.name  # so that no test touches the user's journals or key
+    monkeypatch.setenv("XDG_STATE_HOME", str(own / "state"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(own / "config"))
 
 
 @pytest.fixture

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 
+from bindlaunch.control.node import RELAYED
 from bindlaunch.errors import BindlaunchError, InputError, LaunchError
 from bindlaunch.idlist import format_ids
-from bindlaunch.launch.process.status import exit_status
+from bindlaunch.job.codec import decode, encode
+from bindlaunch.job.events import exit_status
+from bindlaunch.job.spec import JobSpec
 from bindlaunch.messages import say
 from bindlaunch.options.declaration import (
     as_given,
@@ -23,7 +26,7 @@ from bindlaunch.options.declaration import (
     read,
     without,
 )
-from bindlaunch.options.launch import WITH_DOCTOR, WITHOUT_WAITING, LaunchOptions, Nodes
+from bindlaunch.options.launch import WITH_DOCTOR, WITHOUT_WAITING, LaunchOptions
 from bindlaunch.options.placement import Machine
 from bindlaunch.options.rules import settled_supervision
 from bindlaunch.options.supervision import Supervision
@@ -32,6 +35,7 @@ from bindlaunch.planning.job import check_supervision
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan as plan_launch
 from bindlaunch.planning.reserve import made_ready, reserve
+from bindlaunch.planning.spec import job_spec
 from bindlaunch.policies.plan import Plan
 from bindlaunch.processes import require_linux
 from bindlaunch.system import kernel
@@ -40,8 +44,7 @@ from bindlaunch.topology.probe import live_grant
 from bindlaunch.topology.vendors import with_vendor
 
 _RUN_OPTIONS = without(options_of(Supervision), given_by(Supervision(detach=True)))
-_JOINING = given_by(Nodes(join="off", join_timeout=1, node_timeout=1))  # a plan is one node's, and has its numbers
-_PLAN_OPTIONS = without(options_of(LaunchOptions), {**options_of(Supervision), **WITH_DOCTOR, **_JOINING})
+_PLAN_OPTIONS = without(options_of(LaunchOptions), {**options_of(Supervision), **WITH_DOCTOR})
 
 
 def probe(
@@ -67,7 +70,7 @@ def make_plan(
     if isinstance(command, (str, bytes, os.PathLike)):
         raise InputError("the command is a list of words", remedy=f"write [{as_word(command)!r}]")
     probed, words = topology if isinstance(topology, Topology) else None, list(map(as_word, command))
-    given = {**as_given({**options, "topology": None if probed else topology}, _PLAN_OPTIONS), **_JOINING}
+    given = as_given({**options, "topology": None if probed else topology}, _PLAN_OPTIONS)
     if words and topology is None:
         wanted = read(LaunchOptions, given)
         return reserve(plan_launch(observe(wanted, words, this_host(wanted)))).plan
@@ -84,11 +87,10 @@ def run(plan: Plan, **options: object) -> int:
     if not isinstance(plan, Plan):
         raise InputError("run takes a plan", remedy="make one with make_plan(command)")
     supervision = settled_supervision(read(Supervision, as_given(options, _RUN_OPTIONS)), os.environ)
-    check_supervision(
-        supervision,
-        int(plan.ranks[0].env.get("LOCAL_WORLD_SIZE", 1)),
-        plan.world_size > len(plan.following.workers if plan.following else plan.ranks),
-    )
+    plan = _joined_if_needed(plan, supervision)
+    is_joined = bool(plan.recipe and plan.recipe.job.is_joined)
+    is_part = plan.world_size > len(plan.following.workers if plan.following else plan.ranks)
+    check_supervision(supervision, int(plan.ranks[0].env.get("LOCAL_WORLD_SIZE", 1)), is_part and not is_joined)
     if not plan.ranks[0].argv:
         raise InputError("this plan has no command", remedy="give make_plan one")
     if foreign := {cpu for rank in plan.ranks for cpu in rank.cpus} - live_grant().cpuset:
@@ -96,6 +98,7 @@ def run(plan: Plan, **options: object) -> int:
             f"the plan has CPUs {format_ids(foreign)}, which this process may not use", remedy="plan for this machine"
         )
     plan = made_ready(plan, memory_was_asked_for=plan.ranks[0].memory.policy not in ("preferred", "local"))
+    spec = job_spec(plan, supervision)
     for warning in plan.warnings:
         say(warning)
     # A launcher takes over its process's signals and children, so it gets a process of its own.
@@ -109,8 +112,9 @@ def run(plan: Plan, **options: object) -> int:
             command = [sys.executable, "-c", code, str(theirs.fileno())]
             launcher = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         try:
-            ours.sendall(pickle.dumps((plan, supervision)))
-            returncode = launcher.wait()
+            ours.sendall(encode(spec))
+            with _passing_on(RELAYED, launcher):
+                returncode = launcher.wait()
         except BaseException as error:
             _stop(launcher, signal.SIGINT if isinstance(error, KeyboardInterrupt) else signal.SIGTERM)
             raise
@@ -118,6 +122,31 @@ def run(plan: Plan, **options: object) -> int:
         with contextlib.suppress(OSError, IndexError):
             return ours.recv(1, socket.MSG_DONTWAIT)[0]
         return exit_status(returncode or -signal.SIGKILL)
+
+
+def _joined_if_needed(plan: Plan, supervision: Supervision) -> Plan:
+    """The plan was made before anybody asked for restarts or a hang timeout."""
+    recipe = plan.recipe
+    if not (recipe and supervision.needs_joining and plan.nnodes > 1 and recipe.job.master.address):
+        return plan
+    is_a_rank = len(plan.following.workers if plan.following else plan.ranks) < len(recipe.job.ranks)
+    if recipe.options.nodes.join == "off" or is_a_rank or (recipe.task and recipe.task.has_agent):
+        return plan
+    return plan._replace(recipe=recipe._replace(job=recipe.job._replace(is_joined=True)))
+
+
+@contextlib.contextmanager
+def _passing_on(numbers: Sequence[int], launcher: subprocess.Popen[bytes]) -> Iterator[None]:
+    """A scheduler's warning is for the ranks. It would kill a caller that has no handler of its own."""
+    is_main = threading.current_thread() is threading.main_thread()
+    unhandled = [number for number in numbers if is_main and signal.getsignal(number) is signal.SIG_DFL]
+    for number in unhandled:
+        signal.signal(number, lambda number, _: launcher.send_signal(number))
+    try:
+        yield
+    finally:
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _stop(launcher: subprocess.Popen[bytes], number: int) -> None:
@@ -140,9 +169,9 @@ def _launcher(caller: int) -> None:
     channel = int(sys.argv[1])
     os.set_inheritable(channel, False)
     with open(channel, "rb", closefd=False) as orders:
-        plan, supervision = pickle.load(orders)
+        spec = decode(orders.readline(), JobSpec)
     try:
-        status = supervise(plan, supervision)
+        status = supervise(spec)
     except BindlaunchError as error:
         say(str(error))
         status = error.status

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 from bindlaunch.cli.command import Command, documented, require_target
-from bindlaunch.launch.execute import become, supervise
+from bindlaunch.launch.command import become
 from bindlaunch.messages import say
 from bindlaunch.options.declaration import Given, Option, among, options_of, read, without
 from bindlaunch.options.launch import WITH_DOCTOR, Ascend, Folders, LaunchOptions, Nodes, Program
@@ -47,14 +47,9 @@ def checked(launch: Launch) -> Launch:
 def _launch(given: Given, target: Sequence[str], role: Role) -> int:
     require_target(target)
     options = read(LaunchOptions, given)
-    launch, meeting = checked(plan(observe(options, target, this_host(options, role)))), None
-    if launch.job.is_joined:
-        from bindlaunch.planning.joining import reserve_joined  # it brings json, hashlib and subprocess
-
-        launch, meeting = reserve_joined(launch)
-    else:
-        launch = reserve(launch)
-    if read(Verbosity, given).verbose:
+    launch = reserve(checked(plan(observe(options, target, this_host(options, role)))))
+    supervision, verbose = launch.observed.options.supervision, read(Verbosity, given).verbose
+    if verbose:
         from bindlaunch.report.plan import plan_place, plan_table  # it brings shlex and textwrap
 
         place = plan_place(launch.job, os.uname().nodename) if launch.is_first_on_node else ""
@@ -62,10 +57,12 @@ def _launch(given: Given, target: Sequence[str], role: Role) -> int:
         sys.stderr.flush()
     for warning in launch.warnings:
         say(warning)
-    supervision = launch.observed.options.supervision
     if launch.replaces_us:
         become(launch.plan, supervision)
-    return supervise(launch.plan, supervision, read(Verbosity, given).verbose, meeting)
+    from bindlaunch.launch.execute import supervise  # a task of `exec` needs none of the engine
+    from bindlaunch.planning.spec import job_spec
+
+    return supervise(job_spec(launch.plan, supervision)._replace(verbose=verbose))
 
 
 LAUNCH_OPTIONS = options_of(LaunchOptions, Verbosity)

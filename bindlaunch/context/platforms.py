@@ -116,6 +116,7 @@ PLATFORMS: tuple[tuple[str, Callable[[Env], bool], Callable[[Env], Pod]], ...] =
     ("Volcano", lambda env: "VC_TASK_INDEX" in env or "VK_TASK_INDEX" in env, _volcano),
     ("an indexed Job", _having("JOB_COMPLETION_INDEX"), _named("", "JOB_COMPLETION_INDEX")),
 )  # fmt: skip
+JOB_IDS = ("TRAINING_JOB_ARN", "AZUREML_RUN_ID", "CLOUD_ML_JOB_ID", "SKYPILOT_TASK_ID", "MINDX_TASK_ID", "DLC_JOB_ID")
 
 
 def find_pod(env: Env) -> Optional[tuple[str, Pod]]:
@@ -139,3 +140,14 @@ def _checked(pod: Pod) -> Pod:
     if not 0 <= (pod.port or 0) <= 65535:
         raise ValueError(f"{pod.port} is not a port")
     return pod
+
+
+def pod_facts(env: Env) -> Optional[str]:
+    """Return what the platform tells every pod of this job and no other, or None if we are in no pod.
+
+    RANK and WORLD_SIZE are no sign of one: people set them by hand, on machines that they share.
+    """
+    name = next((name for name, fits, _ in PLATFORMS if name != BY_RANK and fits(env)), None)
+    if not (name or "KUBERNETES_SERVICE_HOST" in env):
+        return None
+    return " ".join(["pod", *(env.get(variable, "") for variable in JOB_IDS)])

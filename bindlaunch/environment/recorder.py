@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.policies.plan import RankPlan
@@ -37,6 +37,14 @@ def recorder_variables(
     }
     unused = "TORCH_NCCL" if rank.devices[0].vendor == "ascend" else "TORCH_HCCL"
     return {name: value for name, value in env.items() if name not in given and not name.startswith(unused)}
+
+
+def dump_prefixes(ranks: Iterable[RankPlan], inherited: Mapping[str, str]) -> list[str]:
+    """Return the paths to which PyTorch's flight recorder appends a rank, if the ranks' variables name any."""
+    named = ((rank, rank.env.get(name, inherited.get(name))) for rank in ranks for name in DUMP_VARIABLES)
+    return sorted(
+        {f"{rank.folder}/{prefix}" if rank.folder and prefix[0] != "/" else prefix for rank, prefix in named if prefix}
+    )
 
 
 def _first(env: Mapping[str, str], names: tuple[str, ...]) -> str | None:

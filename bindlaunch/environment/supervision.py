@@ -19,7 +19,7 @@ def attempt_variables(
 ) -> dict[str, str]:
     """`attempt` is None where a torchrun above us does the counting."""
     env = {"PYTHONFAULTHANDLER": "1"} if supervision.dumps_stacks else {}
-    if supervision.relays or rank.folder:  # Python would hold its output back, seeing a pipe, and seem to hang
+    if supervision.wants_lines or rank.folder:  # Python would hold its output back, seeing a pipe, and seem to hang
         env["PYTHONUNBUFFERED"] = "1"
     if attempt is not None:
         env.update({RESTART_COUNT: str(attempt), "TORCHELASTIC_MAX_RESTARTS": str(supervision.restarts)})

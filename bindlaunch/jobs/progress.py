@@ -8,9 +8,9 @@ import select
 import signal
 from typing import TYPE_CHECKING
 
-from bindlaunch.launch.supervise.launcher import Launcher
-from bindlaunch.launch.supervise.signals import heeded
-from bindlaunch.launch.supervise.state import STOPPING
+from bindlaunch.control.node import STOPPING
+from bindlaunch.launch.launcher import Launcher
+from bindlaunch.launch.signals import heeded
 from bindlaunch.messages import encoded, message
 from bindlaunch.report.columns import printable
 

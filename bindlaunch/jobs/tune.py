@@ -16,7 +16,7 @@ from bindlaunch.errors import InputError, LaunchError, PlacementError, excerpt
 from bindlaunch.jobs.comparison import Verdict, judge, runs_needed
 from bindlaunch.jobs.metrics import as_number, last_match
 from bindlaunch.jobs.progress import Progress
-from bindlaunch.launch.supervise.launcher import Launcher
+from bindlaunch.launch.launcher import Launcher
 from bindlaunch.masking import masked_arguments, masked_text, secret_values
 from bindlaunch.messages import say
 from bindlaunch.options.declaration import (
@@ -36,6 +36,7 @@ from bindlaunch.planning.launch import Launch
 from bindlaunch.planning.observe import observe
 from bindlaunch.planning.plan import plan
 from bindlaunch.planning.reserve import reserve
+from bindlaunch.planning.spec import job_spec
 from bindlaunch.report.columns import table
 
 FORMAT = 1
@@ -117,9 +118,9 @@ class Tuner:
         if self._method.metric:
             supervision = _with_whole_lines(supervision, len(launch.plan.ranks))
         with tempfile.NamedTemporaryFile("ab+", buffering=0, prefix="bindlaunch-tune-") as log:
-            launcher.warm_up(launch.plan, supervision)
+            launcher.warm_up(spec := job_spec(launch.plan, supervision))
             began = time.perf_counter()
-            pid = launcher.start(launch.plan, supervision, output=log.fileno())
+            pid = launcher.start(spec, output=log.fileno())
             while pid not in (ended := launcher.wait(progress.refresh_s)):
                 progress.refresh()
             seconds, pattern = time.perf_counter() - began, self._method.metric
@@ -141,8 +142,8 @@ class Tuner:
 
 
 def _with_whole_lines(supervision: Supervision, rank_count: int) -> Supervision:
-    """Unless it is relayed, one rank's output can land in the middle of another's number."""
-    if supervision.relays:
+    """Unless it is taken line by line, one rank's output can land in the middle of another's number."""
+    if supervision.wants_lines:
         return supervision
     return supervision._replace(output=supervision.output._replace(local_ranks_filter=frozenset(range(rank_count))))
 

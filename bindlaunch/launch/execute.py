@@ -1,74 +1,93 @@
-"""The ways to make a plan true: supervise it, here or detached, or become its one rank."""
+"""Run one job from this process: in the foreground, or detached."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, NoReturn
 
+from bindlaunch.errors import REFUSED, BindlaunchError, system_limits
 from bindlaunch.idlist import whole_number
-from bindlaunch.launch.obstacles import system_limits
-from bindlaunch.launch.process.command import RankCommand, inherited_environment, restore_signals
-from bindlaunch.launch.process.limits import lowering_calls, raise_limits
+from bindlaunch.job.events import exit_status
+from bindlaunch.job.spec import JobSpec
+from bindlaunch.launch.launcher import Launcher, redirect
 from bindlaunch.messages import say
-from bindlaunch.options.supervision import FAILURE_FILE, Supervision
+from bindlaunch.options.supervision import FAILURE_FILE, RANK_LOG
 from bindlaunch.policies.plan import Plan
-from bindlaunch.userfile import absolute
-
-if TYPE_CHECKING:
-    from bindlaunch.launch.join.meeting import Meeting
-
-
-def become(plan: Plan, supervision: Supervision) -> NoReturn:
-    """Exec the plan's one rank. Its pid, its open descriptors (PMI_FD) and its signals are ours."""
-    (rank,) = plan.ranks
-    raise_limits(supervision.ulimit)
-    for lower in lowering_calls(supervision.ulimit):
-        lower()
-    restore_signals()
-    RankCommand(rank, plan.binder, {**inherited_environment(), **rank.env}).become()
+from bindlaunch.userfile import absolute, new_folder, os_errors
 
 
 @system_limits("cannot start the job")
-def supervise(plan: Plan, supervision: Supervision, verbose: bool = False, meeting: Meeting | None = None) -> int:
+def supervise(spec: JobSpec) -> int:
     """Run the job and return its exit status. The process should exit with it."""
-    from bindlaunch.launch.supervise.launcher import Launcher  # a task of `exec` would pay a sixth of its start for it
-
+    plan, supervision = spec.plan, spec.supervision
     # A rank has no controlling terminal, so nothing would stop it from taking the shell's keys.
     if _is_in_the_background():
         with open(os.devnull, "rb", buffering=0) as nothing:
             os.dup2(nothing.fileno(), 0)
     if plan.ranks[0].folder or supervision.output.keeps_logs or supervision.detach:
         absolute(os.curdir)  # refuse a deleted working folder before anything is written
-    if plan.ranks[0].folder and not meeting:  # a joined node does not know its ranks' numbers yet
-        from bindlaunch.system.rankdir import prepare_folders
-
-        prepare_folders([rank.folder for rank in plan.ranks if rank.folder], plan.stage)
-    record = None
     if supervision.output.keeps_logs:
-        from bindlaunch.launch.output.record import Record
-
-        record = Record(plan, supervision.output.log_dir)
-        if not supervision.output.log_dir:
-            say(f"logs are in {record.folder}; choose their place with --log-dir")
+        spec = spec._replace(run_folder=_new_run_folder(supervision.output.log_dir))
 
     def run(on_start: Callable[[], None] | None = None) -> int:
-        launcher = Launcher(supervision, verbose)
-        start = partial(launcher.start, plan, supervision, record=record, on_start=on_start)
-        if not meeting:
-            return launcher.finish(start())
-        from bindlaunch.launch.join.supervisor import JoinedSupervisor
-
-        return launcher.finish(start(supervisor=partial(JoinedSupervisor, meeting)))
+        launcher = Launcher(supervision)
+        return launcher.finish(launcher.start(spec, on_start=on_start))
 
     if supervision.detach:
-        from bindlaunch.launch.supervise.detach import detach
-
-        return detach(run, plan, record.folder if record else None)
+        return detach(run, plan, spec.run_folder)
     failure_file = os.environ.pop(FAILURE_FILE, None)  # launches within the ranks are not this job
     return _first_failure(run(), failure_file)
+
+
+def detach(run: Callable[[Callable[[], None]], int], plan: Plan, run_folder: str | None) -> int:
+    """Return once the ranks are up, and leave the job to a launcher in the background."""
+    name = f"bindlaunch-{time.strftime('%Y%m%d-%H%M%S')}-{os.uname().nodename}-{os.getpid()}.log"
+    path = os.path.join(run_folder, "launcher.log") if run_folder else name
+    with os_errors(f"cannot create {path}"):
+        log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
+    wait, notify = os.pipe()
+
+    def on_start() -> None:
+        with contextlib.suppress(OSError):
+            os.write(notify, b"up")
+
+    pid = os.fork()
+    if pid == 0:
+        status = REFUSED
+        try:
+            os.setsid()
+            with system_limits("cannot detach"):
+                redirect(log)
+                status = run(on_start)
+            say(f"the job ended with status {status}")
+        except BindlaunchError as error:
+            say(error.message)
+        finally:
+            os._exit(status)
+    os.close(notify)
+    if not os.read(wait, 2):
+        with open(path, "rb") as messages:
+            os.write(2, messages.read(1 << 16))
+        return exit_status(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    import shlex
+
+    folder = plan.ranks[0].folder
+    logs = [os.path.join(folder, RANK_LOG), path] if folder else [path]
+    say(f"the job runs in the background as pid {pid}\n  watch: tail -f {shlex.join(logs)}\n  stop:  kill {pid}")
+    return 0
+
+
+def _new_run_folder(log_dir: str | None) -> str:
+    if log_dir:
+        return new_folder(os.path.join(log_dir, f"{time.strftime('%Y%m%d-%H%M%S')}-{os.uname().nodename}"))
+    import tempfile
+
+    with os_errors("cannot create a folder for the logs in TMPDIR"):
+        folder = tempfile.mkdtemp(prefix="bindlaunch-logs-")
+    say(f"logs are in {folder}; choose their place with --log-dir")
+    return folder
 
 
 def _is_in_the_background() -> bool:

@@ -12,6 +12,7 @@ STDOUT, STDERR = 1, 2  # also the bits of --tee and --redirects
 TIMED_OUT = 124
 RANK_LOG = "log.txt"  # in a rank's --rank-dir
 FAILURE_FILE = "BINDLAUNCH_FAILURE_FILE"
+KEY_VARIABLE = "BINDLAUNCH_KEY"
 Streams = Mapping[Optional[int], int]  # by local rank; None stands for every rank
 
 
@@ -98,12 +99,26 @@ class Supervision(NamedTuple):
         return 30.0 if self.grace is None else self.grace
 
     @property
+    def failure_grace_s(self) -> float:
+        return self.grace_s if self.failure_grace is None else self.failure_grace
+
+    @property
+    def longest_grace_s(self) -> float:
+        return max(self.grace_s, self.failure_grace_s)
+
+    @property
     def shortest_silence_s(self) -> Optional[float]:
         """The least silence that can stop the job."""
         return min(filter(None, (self.hang_timeout, self.start_timeout)), default=None)
 
     @property
-    def relays(self) -> bool:
+    def needs_joining(self) -> bool:
+        """Say whether the launchers of several nodes could do as asked only together."""
+        return bool(self.max_restarts or self.shortest_silence_s)
+
+    @property
+    def wants_lines(self) -> bool:
+        """Say whether the ranks' output is taken line by line, and not passed on as it comes."""
         output = self.output
         return bool(
             output.keeps_logs or output.label or self.shortest_silence_s or output.local_ranks_filter is not None

@@ -87,7 +87,7 @@ def shared_folder(pattern: str) -> PlacementError:
 def check_supervision(supervision: Supervision, local_size: int, acts_alone: bool) -> None:
     if supervision.max_restarts and acts_alone:
         raise InputError(
-            "--max-restarts needs joined nodes, which exec, --follow, --join off and the API rule out",
+            "--max-restarts needs joined nodes, which exec and --join off rule out",
             remedy=f"leave it out, or let torchrun restart: {AROUND_EXEC}",
         )
     named = {

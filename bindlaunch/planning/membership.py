@@ -38,15 +38,15 @@ def is_joined(observed: Observed, nnodes: int) -> bool:
     nodes, supervision = options.nodes, options.supervision
     if nnodes == 1 or nodes.join == "off":
         return False
-    if observed.own_task or options.program.follow or (task and task.has_agent):
+    if observed.own_task or (task and task.has_agent):
         if nodes.join == "on":
             raise InputError(
                 "--join on needs one launcher on each node, which starts the ranks itself", remedy="leave it out"
             )
         return False
     counts_itself = isinstance(options.placement.nproc_per_node, str) and not observed.table
-    needs_it = supervision.max_restarts or supervision.shortest_silence_s or counts_itself or not nodes.is_numbered
-    return nodes.join == "on" or bool(needs_it)
+    needs_numbers = (counts_itself and not options.program.follow) or not nodes.is_numbered
+    return nodes.join == "on" or supervision.needs_joining or needs_numbers
 
 
 def _most_nodes(nodes: Nodes, task: Task | None) -> int:
@@ -76,7 +76,7 @@ def count_nodes(nodes: Nodes, task: Task | None) -> int:
     fewest, nnodes = nodes.nnodes
     if fewest != nnodes:
         raise InputError(
-            f"--nnodes {fewest}:{nnodes} needs joined nodes, which exec, --follow, --join off and the API rule out",
+            f"--nnodes {fewest}:{nnodes} needs joined nodes, which exec and --join off rule out",
             remedy=f"give one number, or wrap torchrun's ranks: {AROUND_EXEC}",
         )
     if task and nnodes > 1 and task.size not in (nnodes, 1, None) and nodes.node_rank is None:

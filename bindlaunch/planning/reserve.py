@@ -11,9 +11,9 @@ from bindlaunch.errors import LaunchError
 from bindlaunch.notes import Notes
 from bindlaunch.planning.launch import Launch, with_commands
 from bindlaunch.planning.master import no_master
-from bindlaunch.planning.network import claimed, resolved
 from bindlaunch.policies.plan import Plan
 from bindlaunch.system.binding import feasible
+from bindlaunch.system.network import claimed, resolved
 
 AGREEMENT_TIMEOUT_S = 300
 
@@ -22,8 +22,9 @@ def reserve(launch: Launch) -> Launch:
     observed, notes = launch.observed, Notes(*launch.plan.messages)
     observed.target.require()
     ports = len(launch.job.ranks) if observed.options.program.framework == "tensorflow" else 1
-    master = claimed(_agreed(launch.job.master), ports, notes)
-    if observed.options.ascend.msrun:
+    master = _agreed(launch.job.master)
+    master = master if launch.job.is_joined else claimed(master, ports, notes)  # the nodes agree on a port later
+    if observed.options.ascend.msrun and not launch.job.is_joined:
         master = master._replace(ip=resolved(master.address or ""))
     job = launch.job._replace(master=master)
     plan = with_commands(launch.plan._replace(messages=tuple(notes)), observed, job)
@@ -36,6 +37,10 @@ def made_ready(plan: Plan, memory_was_asked_for: bool) -> Plan:
         tried = feasible(plan._replace(ranks=plan.following.workers), memory_was_asked_for)
         plan = plan._replace(following=plan.following._replace(workers=tried.ranks), messages=tried.messages)
     plan = feasible(plan, memory_was_asked_for)
+    if plan.stage:
+        from bindlaunch.system.rankdir import staged_files  # with shutil and glob
+
+        staged_files(plan.stage, [rank.folder or "" for rank in plan.ranks])  # refuse before anything is created
     for path, text in plan.files:
         userfile.replace(path, text)
     return plan

@@ -12,7 +12,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.errors import InputError, LaunchError, abridged
 from bindlaunch.masking import masked_variables
-from bindlaunch.messages import say
 from bindlaunch.options.supervision import RANK_LOG
 from bindlaunch.userfile import create, draft_of, new_folder, os_errors
 
@@ -67,10 +66,9 @@ def _walk(top: str, base: str, rank_folders: set[str]) -> Iterator[str]:
         yield from (os.path.join(folder, name) for name in (*names, *links))
 
 
-def prepare_folders(folders: Sequence[str], patterns: Sequence[str]) -> list[int]:
-    """Return the descriptors that keep other jobs out of them."""
+def lock_folders(folders: Sequence[str]) -> list[int]:
+    """Create them, and return the descriptors that keep other jobs out of them."""
     locks: list[int] = []
-    files = staged_files(patterns, folders)
     for folder in folders:
         with os_errors(f"cannot create the rank's folder {folder}"):
             os.makedirs(folder, exist_ok=True)
@@ -79,13 +77,16 @@ def prepare_folders(folders: Sequence[str], patterns: Sequence[str]) -> list[int
     for number, folder in enumerate(folders):
         with os_errors(f"cannot prepare the rank's folder {folder}"):
             locks += _lock(folder, hold=number < MOST_LOCKS_HELD)
-    kept: set[str] = set()
+    return locks
+
+
+def fill_folders(folders: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    """Move the last run's files aside and copy the staged ones in. Return what the user should know."""
+    files, kept = staged_files(patterns, folders), set[str]()
     for folder in folders:
         with os_errors(f"cannot prepare the rank's folder {folder}"):
             kept |= _renew(folder, files)
-    if kept:
-        say(f"the ranks have changed their copies of {abridged(sorted(kept))}, which stay as they are")
-    return locks
+    return [f"the ranks have changed their copies of {abridged(sorted(kept))}, which stay as they are"] if kept else []
 
 
 def _lock(folder: str, hold: bool) -> list[int]:

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from bindlaunch.launch.stacks import spy
-from bindlaunch.launch.supervise.lookout import address
+from bindlaunch.launch.stacks.observer import address
 from tests.support import needs
 from tests.support.running import (
     BINDLAUNCH,
@@ -77,7 +77,7 @@ def test_a_stopped_rank_and_a_busy_one_are_seen_even_if_they_are_not_python(jobs
     launcher = jobs.start(*THREE, "sh", "-c", script)
     wait_for_files("ready.*", 3)
     account = wait_for(lambda: (seen := why(launcher.pid))["cause"] and seen["ranks"][2]["cpu_percent"] and seen)
-    assert named(account) == (1, "stopped") and "--label" in account["notes"][0]
+    assert named(account) == (1, "stopped")
     assert [rank["state"] for rank in account["ranks"]] == ["sleeping", "stopped", "running"]
     launcher.terminate()
 

@@ -16,8 +16,7 @@ from bindlaunch.inspect.why.slurm import labelled_accounts
 from bindlaunch.job.cause import Cause, Ending
 from bindlaunch.job.stacks import to_json
 from bindlaunch.launch.flight import _read_once
-from bindlaunch.launch.output.text import KEPT_LINES, LINE_WIDTH, last_lines
-from bindlaunch.launch.supervise.error_files import recorded_exception
+from bindlaunch.launch.output.text import KEPT_LINES, LINE_WIDTH, last_lines, recorded_exception
 from bindlaunch.masking import masked
 from bindlaunch.slurm.client import listed_jobs
 from tests.launch.test_stacks import job

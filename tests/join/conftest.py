@@ -1,7 +1,6 @@
 import pytest
 
 from tests.support import nodes as lab
-from tests.support.running import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -13,5 +12,4 @@ def network():
 @pytest.fixture
 def nodes(network, jobs):
     network.mend()
-    yield lab.Nodes(network, jobs)
-    wait_for(lambda: not network.parent.children(), 15)
+    return lab.Nodes(network, jobs)

@@ -1,4 +1,4 @@
-"""Real launchers and a real TCPStore, on nodes that are network namespaces."""
+"""Real launchers, on nodes that are network namespaces."""
 
 import json
 import os
@@ -10,27 +10,11 @@ import pytest
 
 from tests.support import needs
 from tests.support.machines import four_gpus
-from tests.support.nodes import C10D, FIRST, STATIC, statuses
-from tests.support.running import PATIENCE_S, ROOT, call, output, read, refusal, run, wait_for, wait_for_files, write
+from tests.support.nodes import C10D, FIRST, RANK, STATIC, attempt, statuses
+from tests.support.running import PATIENCE_S, ROOT, output, read, refusal, run, wait_for, wait_for_files, write
 from tests.support.tables import saved, table
 
-pytestmark = [needs.namespaces, needs.programs("ip", "nsenter"), needs.module("torch")]
-# Each rank leaves its place in a file, and goes on until a file tells it to exit.
-RANK = (
-    "sh",
-    "-c",
-    """at=$TORCHELASTIC_RESTART_COUNT.$RANK
-    echo $(hostname) $WORLD_SIZE $MASTER_ADDR $MASTER_PORT > new.$at; mv new.$at up.$at
-    until [ -s exit.$at -o -e done ]; do sleep 0.05; done; [ -e done ] || exit $(cat exit.$at)""",
-)
-
-
-def attempt(number, size):
-    """Return the hosts of its ranks, once all are up and agree."""
-    wait_for_files(f"up.{number}.*", size)
-    hosts, *rest = zip(*(read(f"up.{number}.{rank}").split() for rank in range(size)))
-    assert [len(set(each)) for each in rest] == [1, 1, 1] and rest[0][0] == str(size)
-    return list(hosts)
+pytestmark = [needs.namespaces, needs.programs("ip", "nsenter")]
 
 
 def test_unequal_nodes_get_ranks_0_to_6_and_folders_and_the_odd_one_is_named(nodes):
@@ -56,7 +40,7 @@ def test_c10d_lines_on_loopback_are_numbered_as_they_come(nodes, left_over):
     assert (statuses(launchers), [each.said for each in launchers]) == ([0, 0], ["", ""])
 
 
-def test_the_master_keeps_its_name_when_another_launcher_on_its_host_serves_the_store(nodes):
+def test_the_master_keeps_its_name_when_another_launcher_on_its_host_coordinates(nodes):
     words = ("--nnodes", 2, "--master-addr", "localhost", "--master-port", 0x7000, "--join", "on", *RANK)
     second = nodes.start(0, "--node-rank", 1, *words)
     wait_for(
@@ -113,8 +97,8 @@ def test_one_nodes_progress_ends_the_start_up_of_all(nodes):
         (1, signal.SIGTERM, 143, "node 1 (n1) was stopped by SIGTERM"),
         (1, signal.SIGKILL, 125, "node 1 (n1) was lost"),
         (0, signal.SIGKILL, 125, "node 0 (n0) was lost"),
-        (1, "cut", 125, "node 1 (n1) was lost: it has not answered for 3 s"),
-        (0, "cut", 125, f"lost the node that hosts the job's store at {FIRST}:29500"),
+        (1, "cut", 125, "node 1 (n1) was lost: its connection has closed, or was silent for 3 s"),
+        (0, "cut", 125, f"lost the first node, at {FIRST}:29500"),
     ],
 )
 def test_the_loss_of_a_node_ends_the_job(nodes, node, fault, status, words):
@@ -141,16 +125,18 @@ def test_a_range_grows_holds_a_spare_and_shrinks(nodes):
     spare.process.terminate()
     assert attempt(3, 1) == ["n0"]
     write("done", "")
-    assert statuses([first, second, spare]) == [0, 125, 143]
+    assert statuses([first, spare]) == [0, 143]
+    nodes.network.link(1, "up")
+    assert second.status() == 125 and "the first node's launcher has gone" in second.said
 
 
 @pytest.mark.long
 def test_a_wait_ends_on_term_or_in_time_and_a_node_of_another_job_is_refused(nodes):
     words = ("--nnodes", 3, *STATIC, "--join", "on", "--node-rank")
     alone = nodes.start(1, *words, 1, "--join-timeout", 5, "true")
-    assert alone.status() == 125 and f"the job's store at {FIRST}:29500 (Connection refused); check" in alone.said
+    assert alone.status() == 125 and f"the first node at {FIRST}:29500 (Connection refused); check" in alone.said
     launchers = [nodes.start(node, *words, node, "--rdzv-id", name, "true") for node, name in enumerate("aab")]
-    assert launchers[2].status() == 125 and "another job meets at" in launchers[2].said
+    assert launchers[2].status() == 125 and "is taken by another job" in launchers[2].said
     launchers[1].says("more for node 2 of 3")
     launchers[0].process.terminate()
     assert statuses(launchers[:2]) == [143, 143]
@@ -161,7 +147,7 @@ def test_a_wait_ends_on_term_or_in_time_and_a_node_of_another_job_is_refused(nod
     [
         (("--master-addr", "localhost:29500"), {}, "the master 'localhost:29500' is not a host's name or address"),
         (("--rdzv-conf", "a=1, join_timeout = soon"), {}, "--rdzv-conf join_timeout: ' soon' is not a time"),
-        ((), {"PYTHON_EXEC": "./absent"}, "cannot be run (No such file or directory)"),
+        ((), {"XDG_CONFIG_HOME": "/proc/nowhere"}, "the nodes need a key, and /proc/nowhere/bindlaunch/key cannot"),
     ],
 )
 def test_what_cannot_be_joined_is_refused_at_once(words, env, said):
@@ -170,7 +156,7 @@ def test_what_cannot_be_joined_is_refused_at_once(words, env, said):
 
 def test_a_signal_ends_a_node_whose_warm_parent_is_still_loading(jobs):
     write("site-packages/slow.py", "import time; open('loading', 'w').close(); time.sleep(600)")
-    words = ("--nnodes", 2, "--master-addr", "localhost", "--join", "on", "--preload", "slow", write("train.py", ""))
+    words = ("--preload", "slow", write("train.py", ""))
     launcher = jobs.start("--grace", 600, *words, env={"PYTHONPATH": "site-packages", "XDG_CACHE_HOME": os.getcwd()})
     wait_for_files("loading", 1)
     launcher.terminate()
@@ -190,19 +176,11 @@ def test_no_secret_command_or_output_reaches_another_node(nodes):
     assert launchers[0].cause == ["cause: rank 1 on n1 raised AssertionError: ***"] and "hf_s3cret" in launchers[1].said
 
 
-def test_without_torch_a_job_that_needs_it_is_refused_and_a_quiet_node_goes_on_alone():
-    bare = {"PYTHON_EXEC": str(write("python", f'#!/bin/sh\nexec {sys.executable} -S "$@"\n', 0o755))}
-    second = ("--nnodes", 2, "--node-rank", 1, "--master-addr", "localhost")
-    for needing in (("--max-restarts", 1), ("--join", "on"), ("--nnodes", "2:3")):
-        assert "install torch" in refusal(run(*second, *needing, "true", env=bare))
-    done = run(*second, "--hang-timeout", 0.1, "sleep", 0.5, env=bare)
-    assert done.returncode == 0 and "goes on alone" in done.stderr and "--hang-timeout is off" in done.stderr
-
-
 @pytest.mark.long
+@needs.module("torch")
 def test_ddp_resumes_after_a_kill_on_the_second_node_and_ends_with_the_same_weights(nodes):
     script = (sys.executable, ROOT / "tests/support/resuming_job.py")
-    launchers = nodes.numbered(2, "--max-restarts", 1, "--label", *script, is_preloaded=False)
+    launchers = nodes.numbered(2, "--max-restarts", 1, "--label", *script)
     assert statuses(launchers) == [0, 0], launchers[0].said
     assert [each.cause for each in launchers] == [["cause: rank 1 on n1 was killed by SIGKILL"]] * 2
     assert read("out").count("resumed at step 10") == 2
@@ -243,7 +221,7 @@ def test_a_node_that_cannot_start_its_ranks_ends_the_job_without_a_restart(nodes
     write("R1", "a file, and no folder")
     launchers = nodes.numbered(2, "--max-restarts", 3, "--rank-dir", "R{rank}", "sleep", 600)
     assert statuses(launchers) == [125, 125] and "cannot create the rank's folder" in launchers[1].said
-    assert launchers[0].said == "bindlaunch: node 1 (n1) could not start its ranks\n"
+    assert launchers[0].said.startswith("bindlaunch: node 1 (n1) could not start its ranks: cannot create")
 
 
 def test_a_rank_tables_numbers_stand_through_a_restart(nodes):
@@ -259,13 +237,3 @@ def test_why_finds_the_culprit_among_the_records_of_nodes_that_were_not_joined(n
     write("slow.py", SLOW_DEATH)
     assert statuses(nodes.numbered(2, "--log-dir", "logs", sys.executable, "slow.py")) == [1, 1]
     assert "cause: rank 1 on n1 raised ValueError: bad batch" in output(run("why", "logs"))
-
-
-@pytest.mark.long
-def test_a_sender_that_died_with_its_number_drawn_holds_nobody_up(nodes):
-    code = f"import torch.distributed as d; d.TCPStore('{FIRST}', 29500).add('bindlaunch/coordinator/', 1)"
-    launchers = nodes.numbered(2, "--join", "on", *RANK)
-    attempt(0, 2)
-    output(call(*nodes.network.on(2), sys.executable, "-c", code))
-    write("done", "")
-    assert statuses(launchers) == [0, 0]

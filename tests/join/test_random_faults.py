@@ -10,10 +10,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.join.test_nodes import RANK, pytestmark  # noqa: F401
-from tests.support.nodes import statuses
+from tests.support import needs
+from tests.support.nodes import RANK, statuses
 from tests.support.running import read, wait_for, write
 
+pytestmark = [needs.namespaces, needs.programs("ip", "nsenter")]
 OF_A_RANK = ("exit", "exit", "two exits", "rank killed")
 OF_A_NODE = ("launcher stopped", "launcher killed", "supervisor killed", "node killed", "cut", "frozen")
 

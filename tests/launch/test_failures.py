@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from bindlaunch.launch.supervise.oom import oom_counter, oom_kills
+from bindlaunch.launch.workers import oom_counter, oom_kills
 from tests.support import needs
 from tests.support.machines import Machine, four_gpus
 from tests.support.running import (
@@ -37,14 +37,16 @@ def test_the_report_names_the_first_failing_rank_its_place_its_log_and_its_last_
     machine = ("--topology", four_gpus().write(), "--cpu", "off")
     steps = ("ready", "meet", "1:say=ValueError: bad batch", "1:die=SEGV", "forever")
     done = run(*TWO, *machine, "--log-dir", "logs", "--local-ranks-filter", 0, RANK, *steps)
-    first, log, last = done.stderr.splitlines()
+    first, *_, log, last = done.stderr.splitlines()
     assert done.returncode == 139
     assert f"rank 1 was killed by SIGSEGV (host {os.uname().nodename}," in first and "device 1 at 0000:20:00.0" in first
     assert (read(log.removeprefix("  log: ")), last) == ("ValueError: bad batch\n", "  | ValueError: bad batch")
 
 
 def test_of_ranks_that_fail_while_we_are_not_looking_the_earliest_counts(jobs):
-    launcher = jobs.start(*TWO, RANK, "ready", "1:wait=first", "1:exit=7", "wait=second", "exit=3")
+    launcher = jobs.start(
+        *TWO, RANK, "ready", "1:wait=first", "1:exit=7", "wait=second", "exit=3", env={"BINDLAUNCH_HISTORY": "off"}
+    )
     wait_for_files("ready.*", 2)
     (supervisor,) = psutil.Process(launcher.pid).children()
     supervisor.suspend()
@@ -76,7 +78,7 @@ def test_the_counter_of_either_cgroup_version_is_found():
 def test_torchs_error_file_is_shown_and_nothing_is_left_in_tmpdir(tmp_path):
     write("train.py", "from torch.distributed.elastic.multiprocessing.errors import record\nrecord(lambda: 1 / 0)()\n")
     done = run("train.py", env={"TMPDIR": str(tmp_path)})
-    assert done.returncode == 1 and "error file: ZeroDivisionError: division by zero" in done.stderr
+    assert done.returncode == 1 and "it raised ZeroDivisionError: division by zero" in done.stderr
     assert not list(tmp_path.glob("bindlaunch*"))
 
 

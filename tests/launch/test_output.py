@@ -25,9 +25,36 @@ TWO = ("--nproc-per-node", 2)
 BOTH = ("sh", "-c", "echo out$RANK; echo err$RANK >&2")
 
 
-def test_by_default_ranks_write_straight_to_our_streams(jobs):
-    assert jobs.run("readlink", "/proc/self/fd/1", "/proc/self/fd/2") == 0
-    assert read("out").split() == [os.path.abspath("out"), os.path.abspath("err")]
+@pytest.mark.parametrize("together", [False, True])
+def test_by_default_the_console_gets_the_bytes_that_it_would_get_without_us(together):
+    code = r"""
+        import os, sys
+        for number in range(300):
+            print(number, end="\r"); os.write(1 + number % 2, bytes(range(number % 256)))
+        print("no line end", end="")
+    """
+    command = sys.executable, write("odd.py", code)
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT if together else subprocess.PIPE, "text": False}
+    ours, alone = run(*command, **options), call(*command, **options)
+    assert (ours.returncode, ours.stdout, ours.stderr) == (0, alone.stdout, alone.stderr)
+
+
+def test_by_default_ranks_that_take_turns_are_shown_in_that_order():
+    code = """
+        import os, time
+        for turn in range(int(os.environ["RANK"]), 30, 3):
+            while open("out").read().count("\\n") < turn: time.sleep(0.001)
+            print(turn, flush=True)
+    """
+    with open("out", "w") as out:
+        assert run("--nproc-per-node", 3, "--cpu", "off", write("turns.py", code), stdout=out).returncode == 0
+    assert read("out").split() == list(map(str, range(30)))
+
+
+def test_output_that_a_full_console_has_lost_is_no_success(jobs):
+    with open("/dev/full", "wb") as full:
+        assert jobs.run("seq", 10, stdout=full) == 141
+    assert "No space left" in read("err")
 
 
 def test_labels_name_the_global_rank_and_on_several_nodes_the_host():
@@ -132,9 +159,13 @@ def test_a_slow_reader_gets_everything(jobs):
     assert (len(launcher.stdout.readlines()), launcher.wait(PATIENCE_S)) == (60000, 0)
 
 
-def test_a_reader_that_never_comes_back_is_given_up_on(jobs):
-    assert jobs.run("--label", "--grace", 0, "seq", 30000, stdout=subprocess.PIPE) == 0
-    assert "dropped the last" in read("err")
+@pytest.mark.parametrize("options", [(), ("--label",)])
+def test_a_reader_that_comes_long_after_the_grace_loses_no_line(jobs, options):
+    launcher = jobs.start(*options, "--grace", 0, "sh", "-c", "seq 30000; touch done", stdout=subprocess.PIPE)
+    wait_for_files("done", 1)
+    with pytest.raises(subprocess.TimeoutExpired):
+        launcher.wait(3)
+    assert (len(launcher.stdout.read().splitlines()), launcher.wait(PATIENCE_S), read("err")) == (30000, 0, "")
 
 
 @pytest.mark.parametrize(
@@ -195,8 +226,9 @@ def test_512_ranks_start_under_the_usual_limit_of_open_files_and_keep_it(limit):
     assert lines(done) == sorted(f"[{rank}] 1024" for rank in range(512))
 
 
-def test_lost_output_that_cannot_even_be_reported_is_no_success(jobs):
-    assert jobs.run("--label", "--grace", 0, "seq", 30000, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) == 141
+def test_a_reader_that_never_comes_does_not_outlast_the_time_limit_and_is_no_success(jobs):
+    assert jobs.run("--timeout", 2, "seq", 30000, stdout=subprocess.PIPE) in (141, 124)
+    assert "dropped the last" in read("err")
 
 
 def test_a_log_dir_of_dev_null_keeps_nothing():

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from bindlaunch.planning.network import claim_port
+from bindlaunch.system.network import claim_port
 from tests.support.running import BINDLAUNCH, PATIENCE_S, ROOT, read, wait_for, write
 from tests.support.terminal import Terminal
 

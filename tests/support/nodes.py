@@ -3,16 +3,30 @@
 import contextlib
 import re
 import subprocess
-import sys
-import tempfile
 
 import psutil
 
-from tests.support.running import BINDLAUNCH, PATIENCE_S, ROOT, call, output, read, wait_for, write
+from tests.support.running import BINDLAUNCH, PATIENCE_S, call, output, read, wait_for, wait_for_files
 
 FIRST = "10.77.0.1"
 STATIC = ("--master-addr", FIRST)
 C10D = ("--rdzv-backend", "c10d", "--rdzv-endpoint", f"{FIRST}:29400")
+# Each rank leaves its place in a file, and goes on until a file tells it to exit.
+RANK = (
+    "sh",
+    "-c",
+    """at=$TORCHELASTIC_RESTART_COUNT.$RANK
+    echo $(hostname) $WORLD_SIZE $MASTER_ADDR $MASTER_PORT > new.$at; mv new.$at up.$at
+    until [ -s exit.$at -o -e done ]; do sleep 0.05; done; [ -e done ] || exit $(cat exit.$at)""",
+)
+
+
+def attempt(number, size):
+    """Return the hosts of its ranks, once all are up and agree."""
+    wait_for_files(f"up.{number}.*", size)
+    hosts, *rest = zip(*(read(f"up.{number}.{rank}").split() for rank in range(size)))
+    assert [len(set(each)) for each in rest] == [1, 1, 1] and rest[0][0] == str(size)
+    return list(hosts)
 
 
 @contextlib.contextmanager
@@ -39,10 +53,6 @@ class Network:
             cable = f"link add name port{number} type veth peer name eth0 netns {pid}"
             self._ip(self._switch, cable, f"link set port{number} master bridge0 up")
             self._ip(pid, f"address add 10.77.0.{number + 1}/24 dev eth0", "link set eth0 up")
-        folder, script = stack.enter_context(tempfile.TemporaryDirectory()), ROOT / "tests/support/preloaded.py"
-        self.parent = psutil.Process(stack.enter_context(_running(sys.executable, script, "serve", f"{folder}/s")).pid)
-        python = write(f"{folder}/python", f'#!/bin/sh\nexec {sys.executable} -S {script} "$@"\n', 0o755)
-        self.preloaded = {"PYTHON_EXEC": str(python), "PRELOADED": f"{folder}/s"}
 
     def on(self, number):
         return ("nsenter", "--net", "--uts", "--target", self._nodes[number])
@@ -95,9 +105,9 @@ class Nodes:
     def __init__(self, network, jobs):
         self.network, self._jobs, self._count = network, jobs, 0
 
-    def start(self, number, *arguments, is_preloaded=True, env=None):
+    def start(self, number, *arguments, env=None):
         self._count += 1
-        env = {**(self.network.preloaded if is_preloaded else {}), "GLOO_SOCKET_IFNAME": "eth0", **(env or {})}
+        env = {"GLOO_SOCKET_IFNAME": "eth0", **(env or {})}
         with open(log := f"said.{self._count}", "wb") as stderr:
             command = (*self.network.on(number), *BINDLAUNCH, "--cpu", "off", *arguments)
             return Launcher(self._jobs.popen(*command, env=env, stderr=stderr), log)

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import pwd
 import re
 import socket
 import struct
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from bindlaunch import processes
 from bindlaunch.errors import InputError
 from bindlaunch.inspect.why.account import Account, Attempt, weigh
 from bindlaunch.inspect.why.flight import dumps_between, recorded_cause
-from bindlaunch.job.cause import Cause, Ending
-from bindlaunch.job.stacks import ANSWER_S, FORMAT, RankView, from_json
-from bindlaunch.launch.supervise.lookout import address
+from bindlaunch.job.cause import Ending
+from bindlaunch.job.codec import decode
+from bindlaunch.job.stacks import ANSWER_S, RankView
+from bindlaunch.launch.stacks.answering import Answer
+from bindlaunch.launch.stacks.observer import address
 
-UNRELAYED = "with --label or --log-dir the ranks' last lines, and the time since then, would be known"
 UNSUPERVISED = "no supervisor of bindlaunch answers for these ranks, so their output and earlier attempts are unknown"
 
 
@@ -82,24 +81,22 @@ def ask(supervisor: int, span_s: float) -> Account | None:
         if supervisor not in supervisors():
             return None
         raise InputError(f"the supervisor {supervisor} gave no answer", remedy="is the node short of memory or pids?")
-    return _account(json.loads(answer), process)
+    try:
+        return _account(decode(answer, Answer), process)
+    except ValueError:
+        text = f"the job of pid {process.parent} is of another release"
+        raise InputError(text, remedy="ask with its own bindlaunch") from None
 
 
-def _account(document: Mapping[str, Any], process: processes.Process) -> Account:
-    if document["format"] != FORMAT:
-        raise InputError(f"the job of pid {process.parent} is of a later release", remedy="ask with its own bindlaunch")
-    views = [from_json(each) for each in document["stacks"]]
-    endings = [Ending(**{name: each[name] for name in Ending._fields}) for each in document["endings"]]
-    notes = [UNRELAYED] if all(view.silent_s is None for view in views) else []
-    prefixes = [os.path.join(f"/proc/{process.pid}/cwd", prefix) for prefix in document["flight_recorder"]]
-    recorded = recorded_cause(dumps_between(prefixes, os.geteuid(), document["started"], time.time()), endings, notes)
-    attempts = [
-        Attempt(each["state"], each["status"], each["cause"] and Cause(**each["cause"])) for each in document["earlier"]
-    ]
+def _account(answer: Answer, process: processes.Process) -> Account:
+    endings, views, notes = answer.endings, answer.views, list[str]()
+    prefixes = [os.path.join(f"/proc/{process.pid}/cwd", prefix) for prefix in answer.flight_recorder]
+    recorded = recorded_cause(dumps_between(prefixes, os.geteuid(), answer.started, time.time()), endings, notes)
+    attempts = [Attempt(each.state, each.status, each.cause) for each in answer.earlier]
     if any(ending.status is None for ending in endings) or not attempts:
         attempts.append(Attempt("running", None, weigh(endings, views, recorded)))
     job, host = f"pid {process.parent}", os.uname().nodename
-    return Account(job, host, document["command"], "running", None, attempts, endings, views, notes, recorded)
+    return Account(job, host, answer.command, "running", None, attempts, endings, views, notes, recorded)
 
 
 def look_from_outside(pids: Sequence[int], span_s: float) -> list[Account]:

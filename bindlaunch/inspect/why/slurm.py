@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from bindlaunch import processes
 from bindlaunch.inspect.why.account import MALFORMED, Account, merged
 from bindlaunch.inspect.why.live import NoSuchJob, all_jobs
+from bindlaunch.job.codec import plain, typed
 from bindlaunch.job.stacks import ANSWER_S
-from bindlaunch.launch.join.letters import checked
 from bindlaunch.slurm import client
 from bindlaunch.slurm.client import Job
 
@@ -51,7 +51,7 @@ def labelled_accounts(lines: Sequence[str]) -> list[Account]:
     accounts: list[Account] = []
     for pieces in answers.values():
         with contextlib.suppress(*MALFORMED):
-            accounts += checked(json.loads("".join(pieces)), Sequence[Account])
+            accounts += typed(json.loads("".join(pieces)), Sequence[Account])
     return accounts
 
 
@@ -64,7 +64,7 @@ def _answer(span_s: str) -> None:
     """Run on each node. srun would mix the nodes' long lines, so an account goes out in short ones, under its label."""
     with contextlib.suppress(NoSuchJob):
         jobs = all_jobs(float(span_s))
-        text = json.dumps([job for job in jobs if _is_in_our_job(int(job.job.removeprefix("pid ")))])
+        text = json.dumps([plain(job) for job in jobs if _is_in_our_job(int(job.job.removeprefix("pid ")))])
         print(*(text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH)), sep="\n")
 
 

@@ -16,11 +16,10 @@ from bindlaunch.inspect.why import live
 from bindlaunch.inspect.why.account import MALFORMED, Account, Attempt, weigh
 from bindlaunch.inspect.why.flight import dumps_between, recorded_cause
 from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.codec import plain, typed
 from bindlaunch.job.stacks import from_json
-from bindlaunch.launch.join.letters import checked
-from bindlaunch.launch.output.record import FORMAT
-from bindlaunch.launch.output.text import TAIL_BYTES, last_lines
-from bindlaunch.launch.supervise.error_files import recorded_exception
+from bindlaunch.launch.output.text import TAIL_BYTES, last_lines, recorded_exception
+from bindlaunch.launch.record import FORMAT
 from bindlaunch.options.supervision import TIMED_OUT
 
 RECORD, LIMIT_MIB = "run.json", 256
@@ -61,7 +60,7 @@ def read_run(path: str, span_s: float) -> Account:
                 return account._replace(job=os.path.dirname(path) or ".")
             document = load(path)  # it may have just ended
         account = _account(document, path)
-        checked(json.loads(json.dumps(account)), Account)  # a value of the wrong type could not be shown
+        typed(plain(account), Account)  # a value of the wrong type could not be shown
     except MALFORMED as error:
         if os.path.basename(path) != RECORD:
             raise InputError(f"{path} is no run record", remedy="name the --log-dir of a job") from error
@@ -94,7 +93,7 @@ def _account(document: Document, path: str) -> Account:
         recorded = recorded_cause(_dumps(document, attempt, path), endings, notes)
         cause, verdict = weigh(endings, views, recorded), attempt.get("verdict")
         if verdict is not None and not (cause and cause is recorded):
-            cause = attempt["cause"] and Cause(**attempt["cause"])
+            cause = attempt["cause"] and typed(attempt["cause"], Cause)
         attempts.append(Attempt(_state(attempt), attempt["status"], cause, verdict and str(verdict)))
         if "stacks" not in attempt and attempts[-1].state == "hung":
             notes.append("this record does not say whether --hang-timeout or --timeout ran out, and has no stacks")
@@ -133,7 +132,7 @@ def _state(attempt: Document) -> str:
 
 
 def _ending(rank: Document, host: str, folder: str) -> Ending:
-    ending = Ending(**{"host": host, **{name: rank[name] for name in Ending._fields if name in rank}})
+    ending: Ending = typed({"host": host, **rank}, Ending)
     logs = [os.path.join(folder, log) for log in rank["logs"] if not log.endswith("stdout.log")]
     if "last_lines" in rank or not logs:
         return ending

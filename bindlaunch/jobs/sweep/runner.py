@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from bindlaunch.context.model import DEFAULT_PORT
 from bindlaunch.errors import BindlaunchError, InputError, LaunchError, counted
+from bindlaunch.job.events import JobEnded
+from bindlaunch.job.journal import SUFFIX
 from bindlaunch.jobs.foreign import wandb_agent, wandb_log
 from bindlaunch.jobs.progress import Progress
 from bindlaunch.jobs.sweep import history, store
@@ -23,15 +25,16 @@ from bindlaunch.jobs.sweep.placing import Placer, plan_sweep
 from bindlaunch.jobs.sweep.store import TrialFolder
 from bindlaunch.jobs.sweep.versions import Versions
 from bindlaunch.jobs.sweep.words import Masks
-from bindlaunch.launch.supervise.detach import detach
-from bindlaunch.launch.supervise.launcher import Launcher
+from bindlaunch.launch.execute import detach
+from bindlaunch.launch.launcher import Launcher
 from bindlaunch.messages import say
 from bindlaunch.options.jobs import MAX_TRIALS
 from bindlaunch.planning.host import usable_topology
-from bindlaunch.planning.network import claim_port
 from bindlaunch.planning.reserve import reserve
+from bindlaunch.planning.spec import trial_spec
 from bindlaunch.policies.slots import Slot
-from bindlaunch.userfile import new_folder, os_errors
+from bindlaunch.system.network import claim_port
+from bindlaunch.userfile import absolute, new_folder, os_errors
 
 SOME_FAILED = 1
 LOCK_PATIENCE_S = 3.0  # after a SIGKILL, the last run's supervisors need a moment to end their trials
@@ -178,9 +181,9 @@ class Runner:
         return None
 
     def _start(self, running: _Claimed) -> bool:
-        def on_end(exit_status: int, interrupted: bool) -> None:
+        def on_end(ended: JobEnded) -> None:
             with contextlib.suppress(InputError):  # we try again, and say so, once the supervisor has gone
-                self._record(running, exit_status, store.outcome(exit_status, interrupted))
+                self._record(running, ended.status, store.outcome(ended.status, ended.was_interrupted))
 
         try:
             plan = self.placer.plan(running.trial, running.slot, running.port)
@@ -189,7 +192,8 @@ class Runner:
             path = running.folder.begin(running.status, plan, self._masks, version)
             self._guide.started(running.trial, running.status)
             with os_errors(f"cannot write {path}"), open(path, "ab", buffering=0) as log:
-                pid = self._launcher.start(plan, self.placer.supervision, output=log.fileno(), on_end=on_end)
+                spec = trial_spec(plan, self.placer.supervision, absolute(path.removesuffix(".log") + SUFFIX))
+                pid = self._launcher.start(spec, output=log.fileno(), on_end=on_end)
         except BindlaunchError as error:
             self._not_started(running.trial, error)
             return False

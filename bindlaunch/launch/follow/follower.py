@@ -6,25 +6,26 @@ import contextlib
 import os
 import socket
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
 from bindlaunch import processes
 from bindlaunch.errors import BindlaunchError
 from bindlaunch.idlist import whole_number
-from bindlaunch.job.cause import Ending
-from bindlaunch.launch.follow.driver import Driver
+from bindlaunch.job.local import Exited
 from bindlaunch.launch.follow.hook import sitecustomize as hook
 from bindlaunch.launch.follow.places import Places, Signs
 from bindlaunch.launch.follow.wire import MOST_BYTES, WHO, fields_of, listing
-from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.process.worker import Worker
+from bindlaunch.launch.observer import Context, Observer, Seen
+from bindlaunch.launch.workers import Worker
 from bindlaunch.messages import encoded
 from bindlaunch.notes import Message, warning
 from bindlaunch.policies.plan import Following, RankPlan
 from bindlaunch.system import kernel
 from bindlaunch.system.binding import bind_threads
+from bindlaunch.topology.probe import open_source
+from bindlaunch.topology.vendors import VENDORS
 
 FIRST_LOOK_S, RAREST_LOOK_S = 0.5, 30.0
 FIRST_DRIVER_LOOK_S = 2.0  # asking a driver can cost a second, and no worker has opened a device sooner
@@ -38,50 +39,46 @@ class Followed(NamedTuple):
     has_chosen: bool = False
 
 
-class Follower:
-    def __init__(
-        self, following: Following, loop: Loop, env: Mapping[str, str], say: Callable[[Message], None]
-    ) -> None:
-        """`env` is the target's."""
-        self._following, self._loop, self._env, self._say = following, loop, env, say
+class Follower(Observer):
+    def __init__(self, context: Context, following: Following) -> None:
+        self._following, self._loop, self._say = following, context.loop, context.output.say
+        self._forks, self._tree, self._target = context.forks, context.tree, context.spec.plan.ranks[0]
+        self._env = env = {**context.workers.inherited, **self._target.env}
+        loop, context.workers.followed = context.loop, self._as_ranks
         self._places = Places(following, env)
         self._sign_variables = ("LOCAL_RANK", *following.area.runtime.visibility_variables)
         self._workers: dict[int, Followed] = {}
         self._named: set[int] = set()
         self._pause_s = FIRST_LOOK_S
-        self._driver = Driver(loop, following.options.machine.topology, self._hear_driver)
+        self._is_asking_driver = False
         self._name = f"bindlaunch-follow-{os.urandom(8).hex()}"
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._server.bind("\0" + self._name)
         self._server.listen(socket.SOMAXCONN)
         loop.watch(self._server.fileno(), self._accept)
 
-    def begin_attempt(self) -> dict[str, str]:
-        """Return the variables that make the target's Pythons report here."""
+    def variables(self, rank: RankPlan) -> Mapping[str, str]:
+        """They make the target's Pythons report here."""
         self._pause_s = FIRST_LOOK_S
-        self._loop.call_soon(self._look, self._pause_s)
+        self._loop.call_later(self._look, self._pause_s)
         return {
             hook.FOLLOW: " ".join([self._name, *self._sign_variables]),
             hook.PLACED_BY: self._placed_by(self._env),
             "PYTHONPATH": os.pathsep.join(filter(None, (os.path.dirname(hook.__file__), self._env.get("PYTHONPATH")))),
         }
 
-    def stop_looking(self) -> None:
-        self._loop.cancel(self._look)
-        self._driver.call_off()
+    def see(self, record: Seen) -> None:
+        if isinstance(record, Exited):
+            self._loop.cancel(self._look)
 
     def workers(self) -> dict[int, Followed]:
         """Return those that are alive, by pid."""
         self._workers = {pid: each for pid, each in self._workers.items() if _start_ticks(pid) == each.start_ticks}
         return self._workers
 
-    def as_ranks(self, command: tuple[str, ...]) -> dict[Worker, Ending]:
-        """Return the living workers in the form in which ranks are looked at."""
+    def _as_ranks(self) -> list[Worker]:
         ranks = sorted(self.workers().items(), key=lambda pair: pair[1].rank)
-        return {
-            Worker(each.place._replace(rank=each.rank, argv=command), pid, ""): Ending(each.rank, os.uname().nodename)
-            for pid, each in ranks
-        }
+        return [Worker(each.place._replace(rank=each.rank, argv=self._target.argv), pid) for pid, each in ranks]
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):
@@ -145,21 +142,34 @@ class Follower:
         """Programs that are not Python, or that run it with -I or -E, do not report."""
         known = self.workers()
         wrappers = {above for pid in known for above in processes.ancestors(pid)}
-        for process in processes.descendants(os.getpid(), {*known, self._driver.asker}):  # parents first
+        for process in processes.descendants(os.getpid(), {*known, *self._tree.own}):  # parents first
             env = {} if process.pid in wrappers else processes.environment(process.pid)
             is_new = hook.FOLLOW in env and self._placed_by(env) != self._placed_by(self._env)
             if is_new and self.workers().keys().isdisjoint(processes.ancestors(process.pid)):
                 self._bind(process.pid, env, has_spoken=False)
         devices = self._following.area.devices
-        if len(self.workers()) < len(devices) and self._pause_s >= FIRST_DRIVER_LOOK_S:
-            self._driver.ask(devices[0].vendor)
+        if len(self.workers()) < len(devices) and self._pause_s >= FIRST_DRIVER_LOOK_S and not self._is_asking_driver:
+            self._loop.start(self._ask_driver(devices[0].vendor))
         self._pause_s = min(2 * self._pause_s, RAREST_LOOK_S)
-        self._loop.call_soon(self._look, self._pause_s)
+        self._loop.call_later(self._look, self._pause_s)
 
-    def _hear_driver(self, addresses: Mapping[str, str]) -> None:
+    async def _ask_driver(self, vendor: str) -> None:
+        """A fork asks which device each process uses, because a driver can take seconds, or hang."""
+        if not (users := next(each.users for each in VENDORS if each.name == vendor)):
+            return
+
+        def ask() -> dict[int, str]:
+            # Workers often leave a stray context on device 0, so the device with most of their memory counts.
+            uses = sorted(users(open_source(self._following.options.machine.topology)), key=lambda use: use[2])
+            return {pid: address for pid, address, _ in uses}
+
+        self._is_asking_driver, addresses = True, None
+        with contextlib.suppress(BindlaunchError):
+            addresses = await self._forks.call(ask, Mapping[int, str], unless=lambda: not self._tree.running)
+        self._is_asking_driver = False
         known = self.workers()
         for process in processes.descendants(os.getpid()):
-            if process.pid not in known and (address := addresses.get(str(process.pid))):
+            if process.pid not in known and (address := (addresses or {}).get(process.pid)):
                 self._bind(process.pid, {"address": address}, has_spoken=False)
 
 

@@ -35,7 +35,7 @@ class Sink:
         self._poll.register(descriptor, select.POLLOUT)
         self._queue: deque[bytes | IO[bytes]] = deque()
         self._written = 0  # of the first in the queue
-        self._failed = False
+        self.has_failed = False
         self.backlog_bytes = 0
         self.reader_is_gone = False
         self.open_line_of: object = None  # who wrote the last line, if it is unfinished
@@ -49,6 +49,13 @@ class Sink:
     def put(self, writer: object, data: bytes) -> None:
         self._begin(writer, data, len(data))
         self.open_line_of = None if data.endswith(b"\n") else writer
+        self._flush()
+
+    def pass_on(self, data: bytes) -> None:
+        """Write a rank's bytes as they are, into the middle of another's line too."""
+        self._queue.append(data)
+        self.backlog_bytes += len(data)
+        self.open_line_of = None if data.endswith(b"\n") else self
         self._flush()
 
     def redraw(self, writer: object, data: bytes) -> None:
@@ -114,15 +121,14 @@ class Sink:
         self.backlog_bytes -= count
         if isinstance(failure, (BrokenPipeError, ConnectionResetError)):
             self.reader_is_gone = True
-        elif failure and not self._failed:
-            self._failed = True
+        elif failure and not self.has_failed:
+            self.has_failed = True
             self._say(f"cannot write to {self._name}: {failure.strerror}; the job goes on, and that output is lost")
         return True
 
 
 class Console:
     def __init__(self, loop: Loop, say: Callable[[str], None]) -> None:
-        self.say = say
         self.stderr = Sink(loop, 2, "standard error", lambda _: None)
         # After 2>&1 the two are one, and only one writer can keep its lines apart.
         same = os.path.samestat(os.fstat(1), os.fstat(2))
@@ -131,3 +137,18 @@ class Console:
     @property
     def backlog_bytes(self) -> int:
         return sum(sink.backlog_bytes for sink in {self.stdout, self.stderr})
+
+
+class Verbatim:
+    """One stream's way to the console when no option asks for whole lines: as if the rank wrote there itself."""
+
+    label = b""
+
+    def __init__(self, sink: Sink) -> None:
+        self.sink = sink
+
+    def add(self, data: bytes) -> None:
+        self.sink.pass_on(data)
+
+    def flush(self) -> None:
+        """Nothing is held back."""

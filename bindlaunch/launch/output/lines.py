@@ -36,9 +36,9 @@ class Lines:
             else:
                 self._spill()
         if self.sink.is_terminal and self._unfinished:
-            self._loop.call_soon(self._show, PROMPT_DELAY_S)
+            self._loop.call_later(self._show, PROMPT_DELAY_S)
         elif b"\r" in self._unfinished:
-            self._loop.call_soon(self._show_bar, BAR_INTERVAL_S)
+            self._loop.call_later(self._show_bar, BAR_INTERVAL_S)
 
     def flush(self) -> None:
         """Show all that waits, since a line or the stream has ended."""

@@ -1,4 +1,4 @@
-"""Pass the ranks' output through pipes or pseudo-terminals, to label, filter, keep or watch it."""
+"""Everything that the supervisor writes: its own messages, and the ranks' output, which passes through it."""
 
 from __future__ import annotations
 
@@ -7,31 +7,38 @@ import errno
 import os
 import resource
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import TYPE_CHECKING, Optional
 
-from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.output.console import Console
-from bindlaunch.launch.output.lines import Lines
+from bindlaunch.job.spec import JobSpec
+from bindlaunch.launch.forks import Forks
+from bindlaunch.launch.loop import NEVER, Loop
+from bindlaunch.launch.output.console import Console, Sink, Verbatim
 from bindlaunch.launch.output.routes import STREAM_NAMES, Routes
 from bindlaunch.launch.output.stream import LogFile, Stream
-from bindlaunch.launch.output.terminals import copy_size, is_at_a_prompt, open_terminal
-from bindlaunch.options.supervision import STDERR, STDOUT, Supervision
-from bindlaunch.policies.plan import Plan, RankPlan
+from bindlaunch.messages import message
+from bindlaunch.notes import Message
+from bindlaunch.options.supervision import STDERR, STDOUT
+from bindlaunch.policies.plan import RankPlan
+
+if TYPE_CHECKING:
+    from bindlaunch.launch.output.lines import Lines
 
 SPARE_DESCRIPTORS = 64
+HURRIED_FLUSH_S = 1.0
 
 
-class Relay:
-    def __init__(
-        self, loop: Loop, console: Console, plan: Plan, supervision: Supervision, run_folder: str | None
-    ) -> None:
-        self._loop, self._console, self._supervision = loop, console, supervision
-        self.routes = Routes(plan, supervision, run_folder)
-        self.last_heard = time.monotonic()
+class Output:
+    def __init__(self, loop: Loop, spec: JobSpec) -> None:
+        plan = spec.plan
+        self._loop, self._supervision, self._console = loop, spec.supervision, Console(loop, self.say)
+        self._is_verbatim = not (spec.supervision.wants_lines or plan.ranks[0].folder)
+        self.routes = Routes(plan, spec.supervision, spec.run_folder)
+        self.on_lines: Callable[[list[str]], None] | None = None  # for the ranks that start from now on
         self._streams: dict[str, dict[int, Stream]] = {}  # by the rank's name
-        self._attempt = 0
-        self._was_at_a_prompt = self._has_begun = False
+        self._attempt, self._has_ended = 0, False
+        self._time_limit = time.monotonic() + (spec.supervision.timeout or NEVER)
         self._said: set[object] = set()
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         allowed = self._file_limits[1]
@@ -40,7 +47,10 @@ class Relay:
         except (OSError, ValueError):
             allowed = self._file_limits[0]
         per_rank = (allowed - SPARE_DESCRIPTORS) // (len(plan.ranks) + len(plan.helpers))
-        self._keeps_logs_open, self._is_short_of_pipes = per_rank >= 6, per_rank < 2
+        self._pipes_per_rank = per_rank
+
+    def say(self, text: Message | str) -> None:
+        self._console.stderr.put(self, message(text))
 
     def restore_limits(self) -> None:
         """Give a rank the limit that we were started with: programs that use select() depend on it."""
@@ -48,9 +58,9 @@ class Relay:
 
     @contextlib.contextmanager
     def pipes(self, rank: RankPlan, attempt: int, env: Mapping[str, str]) -> Iterator[Mapping[int, int]]:
-        if attempt != self._attempt:
-            self._streams.clear()
-            self._attempt, self._has_begun, self.last_heard = attempt, False, time.monotonic()
+        """Lend the descriptors that become the rank's standard output and error."""
+        if attempt != self._attempt or self._has_ended:
+            self._streams, self._attempt, self._has_ended = {}, attempt, False
         out, err = (self.routes.route(rank, stream, attempt) for stream in (STDOUT, STDERR))
         try:
             if folder := self.routes.log_folder(rank, attempt):
@@ -63,32 +73,46 @@ class Relay:
             self._cannot_write(error.filename or rank.name, error)
         # Streams that go to the same places share a pipe, which keeps their order.
         merged = out == err and (not out.on_console or self._console.stdout is self._console.stderr)
-        if self._is_short_of_pipes and not merged:
+        if self._pipes_per_rank < 2 - merged and self._is_verbatim:
+            yield {}  # the rank writes to our streams itself, and its errors go unseen
+            return
+        if self._pipes_per_rank < 2 and not merged:
             merged = True
             self._say_once("too few open files are allowed to keep each rank's standard error apart from its output")
-        logs = {path: LogFile(path, self._keeps_logs_open, self._cannot_write) for path in {*out.paths, *err.paths}}
+        logs = {path: LogFile(path, self._pipes_per_rank >= 6, self._cannot_write) for path in {*out.paths, *err.paths}}
         streams = self._streams[rank.name] = {}
-        listener = self._match if self._supervision.progress else None
         ends: dict[int, int] = {}
         try:
             for number, route, sink in ((STDOUT, out, self._console.stdout), (STDERR, err, self._console.stderr)):
-                if number == STDERR and merged:
+                console = self._way_to(sink, route.label) if route.on_console else None
+                if number == STDERR and merged and ends:
                     streams[number], ends[number] = streams[STDOUT], ends[STDOUT]
-                else:
-                    console = Lines(self._loop, sink, route.label, self._say_once) if route.on_console else None
-                    source, ends[number] = self._open_channel(console)
+                elif channel := self._open_channel(console):
+                    source, ends[number] = channel
                     files = [logs[path] for path in route.paths]
-                    streams[number] = Stream(self._loop, source, console, files, listener)
+                    streams[number] = Stream(self._loop, source, console, files, self.on_lines)
             yield ends
         finally:
             for end in set(ends.values()):
                 os.close(end)
 
-    def _open_channel(self, console: Lines | None) -> tuple[int, int]:
+    def _way_to(self, sink: Sink, label: bytes) -> Lines | Verbatim:
+        if self._is_verbatim:
+            return Verbatim(sink)
+        from bindlaunch.launch.output.lines import Lines
+
+        return Lines(self._loop, sink, label, self._say_once)
+
+    def _open_channel(self, console: Lines | Verbatim | None) -> tuple[int, int] | None:
+        """Return the ends to read and to write, or nothing if the rank is better off writing to our terminal itself."""
         if console and console.sink.is_terminal:
+            from bindlaunch.launch.output.terminals import open_terminal
+
             try:
-                return open_terminal(console)
+                return open_terminal(console.sink.descriptor, console.label)
             except OSError as error:
+                if self._is_verbatim:
+                    return None
                 reason = "the system has none left" if error.errno == errno.ENOSPC else error.strerror
                 self._say_once(
                     f"cannot open a pseudo-terminal for every rank ({reason}); "
@@ -97,56 +121,65 @@ class Relay:
         return os.pipe()
 
     def resize(self) -> None:
-        for stream in self._all():
+        """Give the ranks' terminals the size that ours has now."""
+        for stream in self.streams():
             if stream.console and stream.descriptor is not None and os.isatty(stream.descriptor):
-                copy_size(stream.console, stream.descriptor)
+                from bindlaunch.launch.output.terminals import copy_size
 
-    def silent_for_s(self) -> float:
-        """Return for how long no rank has written. Looking at every stream is put off until it might matter."""
-        if time.monotonic() - self.last_heard >= (self._supervision.shortest_silence_s or float("inf")):
-            counted = [stream for stream in self._all() if stream.is_held_up or not self._supervision.progress]
-            self.last_heard = max([self.last_heard, *(stream.last_heard for stream in counted)])
-            # A prompt does not pass through us, and may have been left only just now.
-            was_at_a_prompt, self._was_at_a_prompt = self._was_at_a_prompt, is_at_a_prompt()
-            if was_at_a_prompt or self._was_at_a_prompt:
-                self.last_heard = time.monotonic()
-        return time.monotonic() - self.last_heard
+                copy_size(stream.console.sink.descriptor, stream.console.label, stream.descriptor)
 
-    def is_starting(self) -> bool:
-        """Say whether --start-timeout still waits for this attempt's first progress."""
-        if self._has_begun or not self._supervision.start_timeout:
-            return False
-        self._has_begun = not self._supervision.progress and any(stream.tail for stream in self._all())
-        return not self._has_begun
-
-    def _match(self, lines: list[str]) -> None:
-        if self._supervision.progress and any(map(self._supervision.progress.search, lines)):
-            self._has_begun, self.last_heard = True, time.monotonic()
+    def streams(self) -> Iterator[Stream]:
+        return (stream for streams in self._streams.values() for stream in dict.fromkeys(streams.values()))
 
     def streams_of(self, rank: RankPlan) -> list[Stream]:
         """Return the rank's output and then its errors, or the one stream that has both; none before its start."""
         return list(dict.fromkeys(self._streams.get(rank.name, {}).values()))
 
+    def tails(self, rank: RankPlan) -> list[bytes]:
+        """Return the end of the rank's standard error, and then that of its output if the two are apart."""
+        return [bytes(stream.tail) for stream in reversed(self.streams_of(rank))]
+
     def show_errors(self, rank: RankPlan) -> None:
-        stream, label = self._streams[rank.name][STDERR], self.routes.route(rank, STDERR, self._attempt).label
-        stream.console = stream.console or Lines(self._loop, self._console.stderr, label, self._say_once)
+        if stream := self._streams.get(rank.name, {}).get(STDERR):
+            label = self.routes.route(rank, STDERR, self._attempt).label
+            stream.console = stream.console or self._way_to(self._console.stderr, label)
 
     def log_paths(self, rank: RankPlan) -> list[str]:
-        return list(dict.fromkeys(log.path for stream in self._streams[rank.name].values() for log in stream.logs))
+        return list(dict.fromkeys(log.path for stream in self.streams_of(rank) for log in stream.logs))
 
-    def end_attempt(self) -> None:
-        for stream in self._all():
+    def catch_up(self) -> None:
+        """A rank's last words may still be in its pipe."""
+        for stream in self.streams():
+            stream.catch_up()
+
+    async def end_attempt(self, forks: Forks) -> None:
+        for stream in self.streams():
             stream.finish()
-        supervision = self._supervision
-        for number, words in (
-            (STDOUT, supervision.output.duplicate_stdout_filters),
-            (STDERR, supervision.output.duplicate_stderr_filters),
-        ):
+        self._has_ended, options = True, self._supervision.output
+        for number, words in ((STDOUT, options.duplicate_stdout_filters), (STDERR, options.duplicate_stderr_filters)):
             if words and (folder := self.routes.attempt_folder(self._attempt)):
-                self._copy_matches(number, [os.fsencode(word) for word in words], folder)
+                target = os.path.join(folder, f"filtered_{STREAM_NAMES[number]}.log")
+                if failure := await forks.call(partial(self._copy_matches, number, words, target), Optional[int]):
+                    self._cannot_write(target, OSError(failure, os.strerror(failure)))
 
-    def _copy_matches(self, number: int, words: list[bytes], folder: str) -> None:
-        target = os.path.join(folder, f"filtered_{STREAM_NAMES[number]}.log")
+    async def flush(self, is_hurried: Callable[[], bool]) -> bool:
+        """Wait for the reader, however slow. Once the job is to be over, wait only while it goes on reading.
+
+        Return False if output was lost and that could not be said, or a rank would have failed of it.
+        """
+        console = self._console
+        await self._loop.until(lambda: not console.backlog_bytes or is_hurried(), self._time_limit - time.monotonic())
+        deadline = time.monotonic() + self._supervision.grace_s
+        while before := console.backlog_bytes:
+            is_read = await self._loop.until(lambda: console.backlog_bytes < before, HURRIED_FLUSH_S)
+            if console.backlog_bytes and (not is_read or time.monotonic() > deadline + HURRIED_FLUSH_S):
+                self.say(f"dropped the last {console.backlog_bytes} bytes of output, which nobody was reading")
+                return False
+        return not (console.stderr.has_failed or (console.stdout.has_failed and self._is_verbatim))
+
+    def _copy_matches(self, number: int, filters: tuple[str, ...], target: str) -> int | None:
+        """Return the number of an error."""
+        words = [os.fsencode(word) for word in filters]
         try:
             with open(target, "wb") as matches:
                 for name, streams in self._streams.items():
@@ -156,10 +189,8 @@ class Relay:
                             found = (line for line in pieces if any(word in line for word in words))
                             matches.writelines(f"[{name}] ".encode() + line.rstrip(b"\n") + b"\n" for line in found)
         except OSError as error:
-            self._cannot_write(target, error)
-
-    def _all(self) -> Iterator[Stream]:
-        return (stream for streams in self._streams.values() for stream in dict.fromkeys(streams.values()))
+            return error.errno
+        return None
 
     def _cannot_write(self, path: str, error: OSError) -> None:
         self._say_once(f"cannot write {path}: {error.strerror}; the job goes on, and its logs have gaps", error.errno)
@@ -167,4 +198,4 @@ class Relay:
     def _say_once(self, text: str, key: object = None) -> None:
         if (key or text) not in self._said:
             self._said.add(key or text)
-            self._console.say(text)
+            self.say(text)

@@ -6,12 +6,17 @@ import errno
 import os
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.output.lines import Lines
+from bindlaunch.launch.output.console import Verbatim
 from bindlaunch.launch.output.text import TAIL_BYTES, plain_lines
 
+if TYPE_CHECKING:
+    from bindlaunch.launch.output.lines import Lines
+
 READ_BYTES = 1 << 16
+LONGEST_LINE_BYTES = 1 << 12  # of which a listener sees the start again
 LAST_READS = 64  # a pseudo-terminal gives 4 KiB at a time
 
 
@@ -46,29 +51,27 @@ class Stream:
         self,
         loop: Loop,
         descriptor: int,
-        console: Lines | None,
+        console: Lines | Verbatim | None,
         logs: list[LogFile],
         listener: Callable[[list[str]], None] | None,
     ) -> None:
         self._loop, self._listener = loop, listener
         self.descriptor: int | None = descriptor
         self.console, self.logs = console, logs
-        self.tail = b""
-        self._last_read = time.monotonic()
-        self.is_held_up = False
+        self.tail = bytearray()
+        self.last_read = time.monotonic()  # or when the rank started
+        self.is_held_up = False  # by a slow reader
         os.set_blocking(descriptor, False)
         loop.watch(descriptor, self._readable)
 
-    @property
-    def last_heard(self) -> float:
-        """When the rank last wrote, or else started. One that waits for our reader counts as writing."""
-        return time.monotonic() if self.is_held_up else self._last_read
-
-    def finish(self) -> None:
-        """Take what is left in the pipe, however full the sink, and close it."""
-        for _ in range(LAST_READS):  # a writer that we could not kill must not keep us here
+    def catch_up(self) -> None:
+        """Take what is in the pipe, however full the sink."""
+        for _ in range(LAST_READS):  # a writer that goes on must not keep us here
             if not self._read():
                 break
+
+    def finish(self) -> None:
+        self.catch_up()
         self._close()
         for log in self.logs:
             log.close()
@@ -80,10 +83,12 @@ class Stream:
             self._loop.forget(self.descriptor)
             self.console.sink.waiting.append(self._resume)
         else:
-            self._read()
+            for _ in range(LAST_READS):  # to the end of a line, since a long write may come in pieces
+                if not self._read() or self.tail.endswith(b"\n") or (self.console and self.console.sink.is_full):
+                    break
 
     def _resume(self) -> None:
-        self.is_held_up, self._last_read = False, time.monotonic()
+        self.is_held_up = False
         if self.descriptor is not None:
             self._loop.watch(self.descriptor, self._readable)
 
@@ -107,14 +112,15 @@ class Stream:
 
     def _take(self, data: bytes) -> None:
         begun = self.tail[max(self.tail.rfind(b"\n"), self.tail.rfind(b"\r")) + 1 :] if self._listener else b""
-        self._last_read = time.monotonic()
-        self.tail = (self.tail + data[-TAIL_BYTES:])[-TAIL_BYTES:]
+        self.last_read = time.monotonic()
+        self.tail += data
+        del self.tail[:-TAIL_BYTES]
         for log in self.logs:
             log.write(data)
         if self.console and not self.console.sink.reader_is_gone:
             self.console.add(data)
         if self._listener:
-            self._listener(plain_lines(begun + data))
+            self._listener(plain_lines(bytes(begun[-LONGEST_LINE_BYTES:]) + data))
 
     def _close(self) -> None:
         if self.descriptor is not None:

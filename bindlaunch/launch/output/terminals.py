@@ -1,4 +1,4 @@
-"""Pseudo-terminals, which stand in for ours so that a relayed rank draws its bars and colours."""
+"""Pseudo-terminals, which stand in for ours so that a rank draws its bars and colours."""
 
 from __future__ import annotations
 
@@ -8,24 +8,22 @@ import os
 import struct
 import termios
 
-from bindlaunch.launch.output.lines import Lines
 
-
-def open_terminal(lines: Lines) -> tuple[int, int]:
+def open_terminal(ours: int, label: bytes) -> tuple[int, int]:
     """Return the ends to read and to write, as `os.pipe` does."""
     source, end = os.openpty()
     modes = termios.tcgetattr(end)
     modes[1] &= ~termios.OPOST  # or each line would end in CR LF, in the logs too
     termios.tcsetattr(end, termios.TCSANOW, modes)
-    copy_size(lines, source)
+    copy_size(ours, label, source)
     return source, end
 
 
-def copy_size(lines: Lines, source: int) -> None:
+def copy_size(ours: int, label: bytes, source: int) -> None:
     """Give the pseudo-terminal the room that the label leaves on ours."""
     with contextlib.suppress(OSError):  # ours may have hung up
-        columns, rows = os.get_terminal_size(lines.sink.descriptor)
-        columns = max(columns - len(lines.label), columns // 2)
+        columns, rows = os.get_terminal_size(ours)
+        columns = max(columns - len(label), columns // 2)
         fcntl.ioctl(source, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
 
 

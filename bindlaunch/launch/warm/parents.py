@@ -13,11 +13,11 @@ from typing import NoReturn
 
 from bindlaunch.environment.supervision import attempt_variables
 from bindlaunch.errors import REFUSED
-from bindlaunch.launch.loop import Loop
+from bindlaunch.launch.command import RankCommand, restore_signals
+from bindlaunch.launch.loop import NEVER, Loop
 from bindlaunch.launch.output.debugger import with_debugger
-from bindlaunch.launch.process.command import RankCommand, restore_signals
 from bindlaunch.launch.warm.kinds import Kind, kind_of, report_messages, varying
-from bindlaunch.launch.warm.parent.protocol import ORDERS, Document, receive, send
+from bindlaunch.launch.warm.parent.protocol import ORDERS, Document, receive
 from bindlaunch.messages import encoded
 from bindlaunch.notes import Message, warning
 from bindlaunch.options.supervision import Supervision
@@ -51,7 +51,7 @@ class Parents:
         self._loop, self._interrupted, self._say, self._pids = loop, interrupted, say, pids
         pids.update(parent.pid for parent in self._by_kind.values() if parent)
 
-    def prepare(self, plan: Plan, inherited: Mapping[str, str], limits: Sequence[Callable[[], None]]) -> None:
+    async def prepare(self, plan: Plan, inherited: Mapping[str, str], limits: Sequence[Callable[[], None]]) -> None:
         """Start those that are lacking, all at once, and wait until they have loaded the libraries."""
         if plan.following:
             return self.say_cold("under --follow it is the target that starts them", "leave out --warm")
@@ -68,10 +68,10 @@ class Parents:
             elif kind not in self._by_kind:
                 self._by_kind[kind] = self._start(kind, rank, env, varying(plan.ranks), limits)
         limits_s = filter(None, (self._supervision.timeout, self._supervision.shortest_silence_s))
-        deadline = time.monotonic() + min(limits_s, default=float("inf"))
+        deadline = time.monotonic() + min(limits_s, default=NEVER)
         for parent in filter(None, self._by_kind.values()):
             if parent.read is None:
-                self._hear(parent, self.answer(parent.channel, deadline - time.monotonic()))
+                self._hear(parent, await self.answer(parent.channel, deadline - time.monotonic()))
         return None
 
     def environment(self, rank: RankPlan, inherited: Mapping[str, str]) -> Mapping[str, str]:
@@ -90,24 +90,16 @@ class Parents:
             return None
         return parent
 
-    def fork_helper(self, python: str, script: str, channel: int) -> int | None:
-        """Run a script of our own in a fork of a parent, with `channel` for its input and output. Return its pid."""
-        for kind, parent in self._by_kind.items():
-            if parent and kind.python[0] == python:
-                with contextlib.suppress(OSError):
-                    send(parent.channel, {"for": "helper", "script": as_latin1(script)}, [channel])
-                    if reply := self.answer(parent.channel, FORK_PATIENCE_S):
-                        self._pids.add(reply["pid"])  # it becomes our child if the parent dies
-                        return int(reply["pid"])
-                self.give_up(parent, GONE)
-                break
-        return None
-
-    def answer(self, channel: socket.socket, limit_s: float) -> Document | None:
+    async def answer(self, channel: socket.socket, limit_s: float) -> Document | None:
         """Return None if it takes too long or the job is stopped, and an empty document if the other side is gone."""
         heard: list[Document] = []
-        self._loop.watch(channel.fileno(), lambda: heard.append(receive(channel)[0]))
-        self._loop.until(lambda: heard or self._interrupted(), limit_s)
+
+        def hear() -> None:
+            self._loop.forget(channel.fileno())
+            heard.append(receive(channel)[0])
+
+        self._loop.watch(channel.fileno(), hear)
+        await self._loop.until(lambda: heard or self._interrupted(), limit_s)
         self._loop.forget(channel.fileno())
         return heard[0] if heard else None
 
@@ -151,8 +143,6 @@ class Parents:
             "rank_variables": sorted(rank.env),
             "varying": names,
             "preload": self._supervision.warm.modules,
-            "unsafe": {},
-            "pass": 1,
         }
         boot = rank._replace(argv=(*kind.python, BOOT, *kind.program), memory=Memory())
         command, starter = RankCommand(boot, "native", {**env, ORDERS: json.dumps(orders)}), os.getpid()

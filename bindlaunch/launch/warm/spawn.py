@@ -8,50 +8,56 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 
 from bindlaunch.errors import REFUSED, LaunchError
-from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.process.command import RankCommand
-from bindlaunch.launch.process.fork import Forker
+from bindlaunch.launch.command import RankCommand
+from bindlaunch.launch.loop import NEVER
+from bindlaunch.launch.observer import Context
+from bindlaunch.launch.spawn import Spawner
 from bindlaunch.launch.warm.parent.protocol import Document, send
 from bindlaunch.launch.warm.parents import FORK_PATIENCE_S, GONE, Parent, Parents, as_latin1
+from bindlaunch.policies.plan import Plan
 from bindlaunch.python_line import python_line
 from bindlaunch.system import kernel
 from bindlaunch.userfile import absolute
 
 
-class WarmForker(Forker):
+class WarmSpawner(Spawner):
     """The ranks that it spawns wait until `confirm`, when they become our children."""
 
-    def __init__(self, loop: Loop, parents: Parents, is_last: bool) -> None:
-        """If no start of ranks can follow this one, the parents themselves are used up, and not copies."""
-        super().__init__(loop)
-        self._parents, self._is_last = parents, is_last
+    def __init__(self, context: Context, limits: Sequence[Callable[[], None]], parents: Sequence[Parent]) -> None:
+        super().__init__(context.loop, limits, context.is_stopping)
+        self._inherited = context.workers.inherited
+        self._parents = Parents(context.spec.supervision, context.spec.verbose, parents)
+        self._parents.attach(context.loop, context.is_stopping, context.output.say, context.tree.own)
         self._channels: dict[Parent, socket.socket] = {}
 
-    def __exit__(self, *error: object) -> None:
+    async def begin(self, plan: Plan, is_last: bool) -> None:
+        """If no start of ranks can follow this one, the parents themselves are used up, and not copies."""
+        self._is_last, self._channels = is_last, {}
+        await self._parents.prepare(plan, self._inherited, self._limits)
+        await super().begin(plan, is_last)
+
+    def end(self) -> None:
         self._hang_up()
         for channel in self._channels.values():
             channel.close()
-        super().__exit__(*error)
+        super().end()
 
-    def spawn(
-        self, command: RankCommand, has_stdin: bool, streams: Mapping[int, int], limits: Sequence[Callable[[], None]]
-    ) -> int:
+    async def spawn(self, command: RankCommand, has_stdin: bool, streams: Mapping[int, int]) -> int:
         if parent := self._parents.find(command.rank, command.env):
             descriptors = {0: 0 if has_stdin else self._nothing, 1: 1, 2: 2, **streams}
-            request = {**_request(command, parent), "learns": parent not in self._channels}
             with contextlib.suppress(OSError):
-                send(channel := self._channel(parent), request, list(descriptors.values()))
-                if reply := self._parents.answer(channel, FORK_PATIENCE_S):
+                send(channel := self._channel(parent), _request(command, parent), list(descriptors.values()))
+                if reply := await self._parents.answer(channel, FORK_PATIENCE_S):
                     return int(_checked(reply)["pid"])
             self._parents.give_up(parent, GONE)
-        return super().spawn(command, has_stdin, streams, limits)
+        return await super().spawn(command, has_stdin, streams)
 
-    def confirm(self, interrupted: Callable[[], bool], limit_s: float) -> None:
+    async def confirm(self) -> None:
         self._hang_up()
         for channel in self._channels.values():
             if channel.fileno() >= 0:  # it closes when the last rank is in its place
-                _checked(self._parents.answer(channel, limit_s) or {})
-        super().confirm(interrupted, limit_s)
+                _checked(await self._parents.answer(channel, NEVER) or {})
+        await super().confirm()
 
     def _channel(self, parent: Parent) -> socket.socket:
         if parent not in self._channels and self._is_last:

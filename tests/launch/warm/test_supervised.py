@@ -116,7 +116,7 @@ def test_check_and_why_see_warm_ranks_and_not_their_parent(jobs):
 @needs.module("torch")
 @needs.namespaces
 @needs.programs("ip")
-def test_joined_nodes_restart_warm_and_their_helpers_come_from_the_parents_and_outlive_them(jobs):
+def test_joined_nodes_restart_warm_and_go_on_cold_where_a_parent_has_died(jobs):
     def attempt(number):
         wait_for_files(f"up.{number}.*", 2)
         return [tuple(map(int, read(f"up.{number}.{rank}").split()[:2])) for rank in range(2)]
@@ -127,8 +127,6 @@ def test_joined_nodes_restart_warm_and_their_helpers_come_from_the_parents_and_o
     node = ("--warm", "--nnodes", 2, "--master-addr", "127.0.0.1", "--max-restarts", 2)
     shell = jobs.popen("unshare", "--net", "sh", "-c", both, "-", *BINDLAUNCH, *node)
     importers = [importer for _, importer in attempt(0)]
-    helpers = [each for each in jobs.alive() if each.cmdline()[-1].endswith("join/helper.py")]
-    assert sorted(each.ppid() for each in helpers) == sorted(importers)
     os.kill(attempt(0)[1][0], signal.SIGKILL)
     assert [importer for _, importer in attempt(1)] == importers
     os.kill(importers[0], signal.SIGKILL)

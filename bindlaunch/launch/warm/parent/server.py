@@ -7,10 +7,8 @@ adopts orphans. So each start of the ranks uses up a parent, and one that is nee
 from __future__ import annotations
 
 import contextlib
-import gc
 import mmap
 import os
-import runpy
 import signal
 import socket
 import sys
@@ -58,8 +56,6 @@ class Server:
                 os.close(is_here)
                 return self._become_rank(request, descriptors, server)
             os.close(is_here)
-            if request["for"] == "helper":
-                self._become_helper(as_bytes(request["script"]), *descriptors)
             self._channel.close()
             self._channel = socket.socket(fileno=descriptors[0])
             if request["for"] == "supervisor":
@@ -93,18 +89,6 @@ class Server:
                 os.write(2, os.fsencode(f"bindlaunch: ranks start cold, since {reason}\n"))
         os.chdir(self._folder)
         os.execve(sys.executable, self._words, self._env)
-
-    def _become_helper(self, script: bytes, link: int) -> NoReturn:
-        try:
-            send(self._channel, {"pid": os.getpid()})
-            self._channel.close()
-            rank.take_streams([link, os.dup(link), os.open(os.devnull, os.O_WRONLY)])
-            rank.show_as([self._words[0], script], rank.shown_variables())
-            sys.modules.update({name: each for name, each in self._modules.items() if name not in sys.modules})
-            gc.enable()
-            runpy.run_path(os.fsdecode(script), run_name="__main__")
-        finally:
-            os._exit(1)
 
     def _put_a_supervisor_above(self, descriptors: list[int]) -> None:
         """Return in a child, and become the supervisor of one job. No other process could adopt that child's ranks."""

@@ -1,1 +1,0 @@
-"""Watch a job from one loop, and end it."""

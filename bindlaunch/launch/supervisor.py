@@ -1,0 +1,78 @@
+"""The parent of the ranks: an agent, with the link, the spawner and the observers that its job needs.
+
+It is a process of its own in a session of its own, so that it outlives a SIGKILL of the launcher or of the launcher's
+process group, and it adopts orphans, so that neither setsid nor a double fork takes a process out of its sight.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from bindlaunch import processes
+from bindlaunch.control.pace import sample_every_s
+from bindlaunch.job.events import JobEnded
+from bindlaunch.job.spec import JobSpec
+from bindlaunch.launch.agent import Agent, Link
+from bindlaunch.launch.coordination import LocalLink
+from bindlaunch.launch.observer import Context, Observer
+from bindlaunch.launch.spawn import Spawner
+from bindlaunch.launch.stacks.observer import StackObserver
+from bindlaunch.launch.tree import kill_now
+from bindlaunch.system import kernel
+from bindlaunch.system.limits import lowering_calls
+
+if TYPE_CHECKING:
+    from bindlaunch.launch.warm.parents import Parent
+
+
+def run_job(
+    spec: JobSpec, launcher: int, on_start: Callable[[], None] | None = None, parents: Sequence[Parent] = ()
+) -> JobEnded:
+    """`launcher` is the pipe that brings signals. `parents` are warm parents that are our children already."""
+    kernel.adopt_orphans()
+    context = Context(spec)
+    agent = Agent(context, launcher, on_start)
+    limits = [context.output.restore_limits, *lowering_calls(spec.supervision.ulimit)]
+    if spec.supervision.warm.is_on:
+        from bindlaunch.launch.warm.spawn import WarmSpawner
+
+        spawner: Spawner = WarmSpawner(context, limits, parents)
+    else:
+        spawner = Spawner(context.loop, limits, context.is_stopping)
+    try:
+        return agent.run(_link(context), spawner, list(_observers(context)))
+    except BaseException:
+        kill_now(lambda: processes.descendants(os.getpid()))
+        raise
+
+
+def _link(context: Context) -> Link:
+    if not context.spec.joining:
+        return LocalLink(context)
+    from bindlaunch.launch.joined import JoinedLink
+
+    return JoinedLink(context, context.spec.joining)
+
+
+def _observers(context: Context) -> Iterator[Observer]:
+    """Each is imported only by the jobs that need it."""
+    spec = context.spec
+    yield StackObserver(context)
+    if spec.run_folder:
+        from bindlaunch.launch.record import RunRecord
+
+        yield RunRecord(context, spec.run_folder)
+    if spec.plan.ranks[0].folder:
+        from bindlaunch.launch.folders import RankFolders
+
+        yield RankFolders(context)
+    if every_s := sample_every_s(spec.rules):
+        from bindlaunch.launch.progress import ProgressObserver
+
+        yield ProgressObserver(context, every_s)
+    if spec.plan.following:
+        from bindlaunch.launch.follow.follower import Follower
+
+        yield Follower(context, spec.plan.following)
