@@ -7,8 +7,8 @@ from typing import Union
 
 from bindlaunch.control.pace import HangClock
 from bindlaunch.control.roster import Member
-from bindlaunch.job.cause import Ending, Evidence
-from bindlaunch.job.events import NEVER, Ended, Leaving, Rules
+from bindlaunch.job.cause import Ending
+from bindlaunch.job.events import NEVER, AttemptEnded, Ended, Leaving, Record, Rules
 from bindlaunch.job.stacks import RankView
 
 
@@ -26,16 +26,17 @@ Trouble = Union[Ending, Leaving, Hang, Growth]  # an Ending is the first of a no
 
 
 class Attempt:
-    def __init__(self, number: int, members: Sequence[Member], rules: Rules, now: float) -> None:
-        self.number, self.members, self.started = number, members, now
+    def __init__(self, members: Sequence[Member], rules: Rules, history: Sequence[AttemptEnded], now: float) -> None:
+        self.number, self.members, self.started = len(history), members, now
         self.starting = {node.id for node in members}
         self.running = set(self.starting)
         self.looking: set[str] = set()  # whose stacks are awaited
-        self.clock = HangClock(rules)
+        self.clock = HangClock(rules, history)
+        self.stall = ""  # what is to be said once the stacks have come
         self.endings: dict[int | str, tuple[Member, Ending]] = {}  # by rank; those that failed are in that order
         self.ended: dict[str, Ended] = {}
         self.views: list[RankView] = []
-        self.evidence: list[Evidence] = []
+        self.findings: list[Record] = []  # whatever else the nodes have reported, for the verdict
         self.troubles: list[tuple[Member, Trouble]] = []  # in the order in which we heard of them
         self.has_failed = False
         self.halted: float | None = None  # when the ranks were to stop

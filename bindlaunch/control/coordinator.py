@@ -7,13 +7,14 @@ so none can be taken for a later attempt's. The modules that weigh a failure are
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from typing import Union
 
 from bindlaunch.control import roster
 from bindlaunch.control.attempt import Attempt, Growth, Hang, Trouble
 from bindlaunch.control.roster import JoinWait, Member
 from bindlaunch.errors import REFUSED, abridged
 from bindlaunch.job import events
-from bindlaunch.job.cause import Ending, Evidence
+from bindlaunch.job.cause import Ending
 from bindlaunch.job.events import NEVER, AttemptEnded, JobEnded, Leaving, Offer, Order, Record, Rules
 from bindlaunch.notes import warning
 from bindlaunch.options.supervision import TIMED_OUT
@@ -23,7 +24,7 @@ JOURNAL = ""  # takes orders as a node does
 WEIGH_EVERY_S = 0.1  # when a thousand nodes fail one after the other
 SAME_SIGNAL_S = 5.0  # srun and mpirun pass one signal to every launcher
 FINAL = ("refusal", "timeout", "slurm")  # no restart follows these
-Mail = list[tuple[Collection[str], Order]]
+Mail = list[tuple[Collection[str], Union[Order, events.Stall]]]
 
 
 class Coordinator:
@@ -65,7 +66,7 @@ class Coordinator:
             times += [self._pause_end, self._join_wait.due]
         elif attempt.halted is None:
             weighing = attempt.weighed + WEIGH_EVERY_S if attempt.has_news else NEVER
-            times += [attempt.halt_by, attempt.clock.deadline, weighing]
+            times += [attempt.halt_by, attempt.clock.deadline, attempt.clock.stall_deadline, weighing]
         return NEVER if self.end else min((time for time in times if time > self._now), default=NEVER)
 
     # Nodes come and go
@@ -189,7 +190,7 @@ class Coordinator:
         return None
 
     def _start(self, members: list[Member]) -> None:
-        self._attempt = Attempt(len(self._history), members, self._rules, self._now)
+        self._attempt = Attempt(members, self._rules, self._history, self._now)
         places = {node: place for place, node in enumerate(members)}
         for node in self.nodes.values():
             if node not in places and node.blamed:
@@ -219,11 +220,10 @@ class Coordinator:
                 attempt.clock.start(self._now)
         elif isinstance(event, events.Progress):
             attempt.clock.hear(event, self._now)
-        elif isinstance(event, Evidence):
-            attempt.evidence.append(event)
-        elif isinstance(event, events.Stacks) and node.id in attempt.looking:
-            attempt.views += event.views
-            self._has_looked(attempt, node)
+        elif isinstance(event, events.Stacks):
+            if node.id in attempt.looking:
+                attempt.views += event.views
+                self._has_looked(attempt, node)
         elif isinstance(event, (events.Failed, events.Ended)):
             attempt.note(node, event.endings)
             failed = [each for each in event.endings if each.status and not each.stopped]
@@ -235,6 +235,8 @@ class Coordinator:
                 self._is_out(attempt, node)
                 if node.leaving and node.leaving.has_finished and attempt.running:
                     self._drop(node, node.leaving)
+        else:
+            attempt.findings.append(event)
 
     def _trouble(self, attempt: Attempt, node: Member, trouble: Trouble) -> None:
         attempt.troubles.append((node, trouble))
@@ -256,6 +258,9 @@ class Coordinator:
                 self._halt(attempt, looks=self._rules.on_failure == "stacks")
         elif self._now >= attempt.clock.deadline:
             self._trouble(attempt, attempt.members[0], Hang(attempt.clock.text))
+        elif self._now >= attempt.clock.stall_deadline:
+            attempt.stall = attempt.clock.stalled(self._now)
+            self._look(attempt)
         elif size := self._larger_size(attempt):
             self._trouble(attempt, attempt.members[0], Growth(size))
         return None
@@ -276,9 +281,18 @@ class Coordinator:
 
     def _halt(self, attempt: Attempt, looks: bool) -> None:
         """With `looks`, no rank is touched until all nodes have sent their stacks."""
-        if attempt.halted is None:
-            attempt.halted, attempt.looking = self._now, set(attempt.running) if looks else set()
-            self._send(attempt.members, events.Ask("stacks") if looks else _stop(attempt))
+        if attempt.halted is not None:
+            return
+        attempt.halted, attempt.stall = self._now, ""
+        if not looks:
+            attempt.looking = set()
+            self._send(attempt.members, _stop(attempt))
+        elif not attempt.looking:
+            self._look(attempt)
+
+    def _look(self, attempt: Attempt) -> None:
+        attempt.looking, attempt.views = set(attempt.running), []
+        self._send(attempt.members, events.Ask("stacks"))
 
     def _is_out(self, attempt: Attempt, node: Member) -> None:
         attempt.running.discard(node.id)
@@ -289,19 +303,24 @@ class Coordinator:
         attempt.looking.discard(node.id)
         if attempt.looking:
             return
-        attempt.views.sort(key=lambda view: f"{view.rank:>9}")
-        if any(view.status is None for view in attempt.views):
-            from bindlaunch.control.folding import folded_report
-            from bindlaunch.control.suspect import suspect
+        from bindlaunch.control.folding import cause_line, folded_report
+        from bindlaunch.control.outcome import hang_suspects
 
-            self._say(f"where the ranks stand:\n{folded_report(attempt.views, suspect(attempt.views))}")
+        attempt.views.sort(key=lambda view: f"{view.rank:>9}")
+        cause = next(iter(hang_suspects(attempt)), None)
+        if attempt.stall:
+            self._mail.append(((JOURNAL,), events.Stall(attempt.number, attempt.stall, cause)))
+            self._say(f"{attempt.stall}\n  {cause_line(cause) if cause else 'no rank stands out'}")
+            return
+        if any(view.status is None for view in attempt.views):
+            self._say(f"where the ranks stand:\n{folded_report(attempt.views, cause)}")
         self._send(attempt.members, _stop(attempt))
 
     # After an attempt
 
     def _conclude(self, attempt: Attempt) -> None:
         if attempt.has_succeeded():
-            ended = AttemptEnded(attempt.number, attempt.started, self._now, "succeeded", 0)
+            ended = AttemptEnded(attempt.number, attempt.started, self._now, "succeeded", 0, pace=attempt.clock.pace)
         else:
             ended = self._judged(attempt)
         self._history.append(ended._replace(hosts=tuple(node.offer.host for node in attempt.members)))
@@ -321,7 +340,7 @@ class Coordinator:
         from bindlaunch.control.outcome import outcome
         from bindlaunch.control.restarts import decide
 
-        ended = outcome(attempt, self._is_alone, self._now)
+        ended = outcome(attempt, self._is_alone, self._now)._replace(pace=attempt.clock.pace)
         leavers = [node for node in attempt.members if node.leaving and node.id in self.nodes]
         is_final = any(node.id == OWN or (node.leaving and node.leaving.kind in FINAL) for node in leavers)
         if is_final or ended.trouble in FINAL or any(each.is_stuck for each in attempt.ended.values()):

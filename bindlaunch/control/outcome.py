@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from bindlaunch.control.attempt import Attempt, Growth, Hang, Trouble
 from bindlaunch.control.roster import Member
-from bindlaunch.control.suspect import suspect
+from bindlaunch.control.suspect import suspects
 from bindlaunch.control.verdict import culprits
 from bindlaunch.errors import REFUSED
-from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.cause import Cause, Ending, Evidence
 from bindlaunch.job.events import AttemptEnded, Leaving
 from bindlaunch.options.supervision import TIMED_OUT
 
@@ -43,10 +43,16 @@ def departure_text(node: Member, leaving: Leaving, is_alone: bool) -> str:
     return leaving.text if leaving.kind == "timeout" else f"{'the job' if is_alone else node.name} {leaving.text}"
 
 
+def hang_suspects(attempt: Attempt) -> list[Cause]:
+    """Return the ranks that hold up the others, now that the nodes have looked."""
+    return suspects(attempt.views)
+
+
 def _causes(attempt: Attempt, trouble: Trouble) -> list[Cause]:
     if isinstance(trouble, Hang):
-        return list(filter(None, [suspect(attempt.views)]))
-    return culprits(attempt.ordered_endings(), attempt.evidence) if isinstance(trouble, Ending) else []
+        return hang_suspects(attempt)
+    evidence = [each for each in attempt.findings if isinstance(each, Evidence)]
+    return culprits(attempt.ordered_endings(), evidence) if isinstance(trouble, Ending) else []
 
 
 def _departure_behind(attempt: Attempt, first: Member, causes: list[Cause]) -> tuple[Member, Trouble] | None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from bindlaunch.job.events import NEVER, Progress, Rules
+from collections.abc import Sequence
+
+from bindlaunch.job.events import NEVER, AttemptEnded, Pace, Progress, Rules
 
 RAREST_SAMPLE_S = 2.0
 
@@ -14,8 +16,9 @@ def sample_every_s(rules: Rules) -> float | None:
 
 
 class HangClock:
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, history: Sequence[AttemptEnded]) -> None:
         self._rules, self._last = rules, NEVER
+        self.stall_deadline = NEVER  # when to name a suspect, and leave the job running
         self._is_starting = rules.start_s is not None
 
     def start(self, now: float) -> None:
@@ -30,6 +33,15 @@ class HangClock:
     def deadline(self) -> float:
         """Progress is reported up to one sample late."""
         return self._last + self._limit_s + (sample_every_s(self._rules) or 0)
+
+    def stalled(self, now: float) -> str:
+        """The stall deadline has passed. Return what to say."""
+        self.stall_deadline = NEVER
+        return f"the job has stood still for {now - self._last:.0f} s"
+
+    @property
+    def pace(self) -> Pace:
+        return Pace(self._last if self._last < NEVER else None)
 
     @property
     def text(self) -> str:

@@ -181,6 +181,16 @@ class Decision(NamedTuple):
     node: Optional[str] = None  # the one to replace
 
 
+class Pace(NamedTuple):
+    """How far an attempt came, and when. What is not known is None."""
+
+    last_progress: Optional[float] = None
+    first_step: Optional[int] = None
+    first_step_at: Optional[float] = None
+    last_step: Optional[int] = None
+    last_step_at: Optional[float] = None
+
+
 class AttemptEnded(NamedTuple):
     attempt: int
     started: float
@@ -193,6 +203,7 @@ class AttemptEnded(NamedTuple):
     first_failed: Optional[Ending] = None  # it gives the status
     node: Optional[str] = None  # that of the cause, or the one that left
     hosts: Sequence[str] = ()  # by node rank. Only the journal has them
+    pace: Pace = Pace()
     decision: Optional[Decision] = None  # None if there was nothing to decide
 
     @property
@@ -229,4 +240,12 @@ class JobStarted(NamedTuple):
     unjoined_job: Optional[str] = None  # equal on the nodes of a job that have a journal each
 
 
-Record = Union[JobStarted, NodeEvent, Lost, Tick, Order]
+class Stall(NamedTuple):
+    """The job has stood still for long, and is left running."""
+
+    attempt: int
+    text: str
+    cause: Optional[Cause] = None
+
+
+Record = Union[JobStarted, Stall, NodeEvent, Lost, Tick, Order]

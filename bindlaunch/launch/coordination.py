@@ -72,6 +72,8 @@ class LocalLink:
         for recipients, order in mail:
             if JOURNAL in recipients:
                 self._journal.add(now, "", order)
+            if isinstance(order, events.Stall):
+                continue
             if self._send_to:
                 self._send_to([each for each in recipients if each not in (OWN, JOURNAL)], order)
             if OWN in recipients:
