@@ -15,7 +15,7 @@ from bindlaunch.errors import BindlaunchError
 from bindlaunch.idlist import whole_number
 from bindlaunch.job.local import Exited
 from bindlaunch.launch.follow.hook import sitecustomize as hook
-from bindlaunch.launch.follow.places import Places, Signs
+from bindlaunch.launch.follow.places import NO_WORKER, THROUGH_PDSH, Places, Signs
 from bindlaunch.launch.follow.wire import MOST_BYTES, WHO, fields_of, listing
 from bindlaunch.launch.observer import Context, Observer, Seen
 from bindlaunch.launch.workers import Worker
@@ -46,11 +46,12 @@ class Follower(Observer):
         self._env = env = {**context.workers.inherited, **self._target.env}
         loop, context.workers.followed = context.loop, self._as_ranks
         self._places = Places(following, env)
-        self._sign_variables = ("LOCAL_RANK", *following.area.runtime.visibility_variables)
+        self._sign_variables = ("LOCAL_RANK", *self._places.variables)
         self._workers: dict[int, Followed] = {}
         self._named: set[int] = set()
         self._pause_s = FIRST_LOOK_S
         self._is_asking_driver = False
+        self._owes_a_word = True  # until a worker is found, or we have said that none is
         self._name = f"bindlaunch-follow-{os.urandom(8).hex()}"
         self._server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._server.bind("\0" + self._name)
@@ -70,6 +71,12 @@ class Follower(Observer):
     def see(self, record: Seen) -> None:
         if isinstance(record, Exited):
             self._loop.cancel(self._look)
+            self._say_unbound(NO_WORKER)
+
+    def _say_unbound(self, note: Message) -> None:
+        if self._owes_a_word and not self._named:
+            self._say(note)
+        self._owes_a_word = False
 
     def workers(self) -> dict[int, Followed]:
         """Return those that are alive, by pid."""
@@ -111,6 +118,7 @@ class Follower(Observer):
         except BindlaunchError as error:
             self._name_once(pid, warning(f"it is left alone, as {error.message.text}", remedy=error.message.remedy))
             return None
+        self._owes_a_word = False
         self._workers = {up: each for up, each in known.items() if up not in above or each.has_spoken}
         rank = whole_number(facts.get("RANK")) if facts.get("LOCAL_RANK") else None
         if start_ticks := _start_ticks(pid):
@@ -126,7 +134,7 @@ class Follower(Observer):
             siblings=whole_number(next(filter(None, map(facts.get, hook.COUNTS)), None)),
             world=whole_number(facts.get("WORLD_SIZE")),
             chosen=whole_number(facts.get("device")),
-            visible=next(filter(None, map(facts.get, self._sign_variables[1:])), ""),
+            visible=self._places.visible(facts),
             address=facts.get("address"),
         )
 
@@ -143,6 +151,8 @@ class Follower(Observer):
         known = self.workers()
         wrappers = {above for pid in known for above in processes.ancestors(pid)}
         for process in processes.descendants(os.getpid(), {*known, *self._tree.own}):  # parents first
+            if process.name == "pdsh":
+                self._say_unbound(THROUGH_PDSH)
             env = {} if process.pid in wrappers else processes.environment(process.pid)
             is_new = hook.FOLLOW in env and self._placed_by(env) != self._placed_by(self._env)
             if is_new and self.workers().keys().isdisjoint(processes.ancestors(process.pid)):

@@ -9,10 +9,22 @@ from bindlaunch.context.model import MAX_LOCAL_RANKS, Job
 from bindlaunch.environment.providers import OF_A_WORKER, variables
 from bindlaunch.environment.subject import Subject
 from bindlaunch.errors import PlacementError, counted
-from bindlaunch.notes import Notes
+from bindlaunch.idlist import whole_number
+from bindlaunch.notes import Notes, warning
 from bindlaunch.policies.plan import Following, RankPlan
 from bindlaunch.policies.planner import place_node
 from bindlaunch.topology.model import Device
+from bindlaunch.topology.vendors import BY_NAME
+from bindlaunch.topology.vendors.kfd import ROCR
+
+NO_WORKER = warning(
+    "--follow found no worker on this node, so none was bound",
+    remedy="a worker must run below the target, not through ssh or a daemon, and have a LOCAL_RANK or choose a device",
+)
+THROUGH_PDSH = warning(
+    "the target starts its workers through pdsh, where they cannot be found, so none is bound",
+    remedy="run `bindlaunch deepspeed --no_ssh --node_rank N ...` on each node",
+)
 
 
 class Signs(NamedTuple):
@@ -20,7 +32,7 @@ class Signs(NamedTuple):
     siblings: int | None = None  # how many workers this node has
     world: int | None = None
     chosen: int | None = None  # the device that it has set, among those that it sees
-    visible: str = ""  # its visibility variable
+    visible: str = ""  # the selectors of the devices that it sees
     address: str | None = None  # of the device on which the driver lists it
 
 
@@ -28,6 +40,19 @@ class Places:
     def __init__(self, following: Following, inherited: Mapping[str, str]) -> None:
         self._following, self._inherited, self._devices = following, inherited, following.area.devices
         self._by_count: dict[int, Sequence[RankPlan]] = {len(following.workers): following.workers}
+        self.variables = BY_NAME[self._devices[0].vendor].visibility_variables if self._devices else ()
+
+    def visible(self, env: Mapping[str, str]) -> str:
+        """ROCr filters first. HIP's or CUDA's numbers count within that, and our selectors within the target's."""
+        inner = next(filter(None, (env.get(name) for name in self.variables if name != ROCR)), "")
+        outer, targets = _entries(env.get(ROCR, "")), _entries(self._inherited.get(ROCR, ""))
+        if ROCR not in self.variables or outer in ([], targets):
+            return inner
+        numbers = [
+            number for number in map(whole_number, _entries(inner)) if number is not None and number < len(outer)
+        ]
+        seen = [outer[number] for number in numbers] or outer
+        return ",".join(str(targets.index(entry)) if entry in targets else entry for entry in seen)
 
     def of(self, signs: Signs) -> RankPlan | None:
         """Return None for a process that is no worker, and raise for a worker that has no place."""
@@ -46,7 +71,7 @@ class Places:
 
     def _device(self, signs: Signs) -> Device | None:
         """What a worker does outranks what it was told."""
-        entries = [entry.strip() for entry in signs.visible.split(",") if entry.strip()]
+        entries = _entries(signs.visible)
         if not self._devices:
             return None
         if signs.address:
@@ -84,6 +109,10 @@ class Places:
             place._replace(env=variables(Subject(place, job, options, area, self._inherited, Notes()), OF_A_WORKER))
             for place in place_node(area, placement, job, self._inherited, Notes())
         ]
+
+
+def _entries(variable: str) -> list[str]:
+    return [entry.strip() for entry in variable.split(",") if entry.strip()]
 
 
 def _is_same(one: Device, other: Device) -> bool:

@@ -50,6 +50,7 @@ def _report(**facts: object) -> None:
 
 def _adopt(memory_call: str, *assignments: str) -> None:
     variables, ours = dict(each.split("=", 1) for each in assignments), os.environ.get(BOUND_WITH, "").split()
+    ours.append("CPU_AFFINITY_CONF")  # it is what the user set, with the worker's CPUs added
     variables = {name: value for name, value in variables.items() if name in ours or name not in os.environ}
     os.environ.update(variables, **{BOUND_WITH: " ".join(variables)})
     torch = sys.modules.get("torch")
