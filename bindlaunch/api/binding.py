@@ -32,7 +32,9 @@ from bindlaunch.system import kernel
 from bindlaunch.system.binding import bind_threads
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
 
-_OPTIONS = without(options_of(Placement, Machine), given_by(Placement(nproc_per_node=1, binder="taskset")))
+_OPTIONS = without(
+    options_of(Placement, Machine), given_by(Placement(nproc_per_node=1, binder="taskset", shield_cores=1))
+)
 # Rank numbers and addresses are left to whatever started the process.
 _BINDING_VARIABLES = (
     *VISIBILITY_VARIABLES, PLANNED_CPUS, PLANNED_DEVICES, "CUDA_DEVICE_ORDER", "DEVICE_ID", "OMP_NUM_THREADS",

@@ -76,3 +76,7 @@ def _observers(context: Context) -> Iterator[Observer]:
         from bindlaunch.launch.follow.follower import Follower
 
         yield Follower(context, spec.plan.following)
+    if spec.plan.ranks[0].shielded:
+        from bindlaunch.launch.shield import Shield
+
+        yield Shield(context)

@@ -114,6 +114,7 @@ class LaunchOptions(NamedTuple):
     def needs_supervisor(self) -> bool:
         """Say whether they ask for something that a rank which replaces us could not have."""
         supervised = any(value for _, value in chosen(self.supervision._replace(ulimit=())))
+        supervised |= bool(self.placement.shield_cores)
         return supervised or bool(self.folders.rank_dir) or self.ascend.msrun or self.program.follow
 
 

@@ -100,6 +100,9 @@ class Placement(NamedTuple):
     priority_cpus: Annotated[
         Optional[frozenset[int]], Option("LIST", "high-turbo CPUs, to be shared out evenly", v.ids)
     ] = None
+    shield_cores: Annotated[
+        Optional[int], Option("N", "keep N cores of each rank free of its loaders (0)", v.integer(0, MAX_ID))
+    ] = None
     mem: Annotated[  # None is `preferred`, but may fall back
         Union[MemoryPolicy, BindMap, None],
         Option("POLICY", "preferred, node (strict), interleave, off, MAP.sh", _memory_policy),

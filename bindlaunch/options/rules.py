@@ -44,6 +44,8 @@ def _settled_placement(placement: Placement) -> Placement:
         placement = _implying(placement, "--numa-binding", NUMA_BINDINGS[placement.numa_binding])
     if placement.priority_cpus and not placement.gives_own_cores:
         raise PlacementError("--priority-cpus deals cores out", remedy="leave it out, or use --cpu exclusive")
+    if placement.shield_cores and not placement.gives_own_cores:
+        raise PlacementError("--shield-cores needs ranks with cores of their own", remedy="use --cpu exclusive")
     if placement.cores_per_rank and not placement.gives_own_cores:
         raise PlacementError(
             "--cores-per-rank gives each rank cores of its own", remedy="leave it out, or use --cpu exclusive"

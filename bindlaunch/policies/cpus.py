@@ -18,6 +18,7 @@ class Seat(NamedTuple):
     cores: Sequence[Core]  # each with only the CPUs that the rank gets
     memory_nodes: frozenset[int]  # where its memory should lie
     reason: str
+    shielded: tuple[int, ...] = ()
 
 
 def granted_cores(topology: Topology, placement: Placement) -> list[Core]:
@@ -62,8 +63,23 @@ def place_cpus(
         if not all(counts):
             notes.warn("--priority-cpus has too few cores near some ranks, which get none")
     if placement.no_hyperthreads or placement.cpu == "exclusive,nosmt":
-        return [seat._replace(cores=[core._replace(cpus=core.cpus[:1]) for core in seat.cores]) for seat in seats]
-    return seats
+        seats = [seat._replace(cores=[core._replace(cpus=core.cpus[:1]) for core in seat.cores]) for seat in seats]
+    return _with_shields(seats, shares, placement.shield_cores) if placement.shield_cores else seats
+
+
+def _with_shields(seats: list[Seat], shares: Shares, count: int) -> list[Seat]:
+    holders = Counter(core for seat in seats for core in seat.cores)
+    if (fewest := min(sum(holders[core] == 1 for core in seat.cores) for seat in seats)) <= count:
+        raise PlacementError(
+            f"--shield-cores {count} leaves no core for the loaders of a rank that has {counted(fewest, 'core')} "
+            "to itself",
+            remedy=f"ask for {fewest - 1} or fewer" if fewest > 1 else "leave it out, or start fewer ranks",
+        )
+    best = [shares.best_first(list(seat.cores), homes)[:count] for seat, homes in zip(seats, shares.homes)]
+    return [
+        seat._replace(shielded=tuple(sorted(cpu for core in cores for cpu in core.cpus)))
+        for seat, cores in zip(seats, best)
+    ]
 
 
 def _with_priority(topology: Topology, cpus: frozenset[int]) -> Topology:

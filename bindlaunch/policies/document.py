@@ -29,6 +29,7 @@ def _rank_document(rank: RankPlan) -> dict[str, Any]:
         "rank": rank.rank,
         "local_rank": rank.local_rank,
         "cpus": list(rank.cpus),
+        "shielded_cpus": list(rank.shielded),
         "cores": rank.cores,
         "memory": {"policy": rank.memory.policy, "nodes": list(rank.memory.nodes)},
         "devices": [device_document(device) for device in rank.devices],

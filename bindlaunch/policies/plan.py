@@ -55,6 +55,7 @@ class RankPlan(NamedTuple):
     visible_devices: tuple[Device, ...] = ()  # if it is to see others than we do
     threads: Optional[int] = None  # for OpenMP, if that is ours to say
     own: tuple[str, ...] = ()  # the names in `env` that the user set, whose values may be secrets
+    shielded: tuple[int, ...] = ()  # those of its CPUs that its background processes are kept off
 
     @property
     def name(self) -> str:

@@ -54,6 +54,7 @@ def place(
             nics=nics,
             cores=cores[number],
             reason="; ".join(filter(None, (seat.reason, why))),
+            shielded=seat.shielded,
             visible_devices=holding.visible,
             threads=thread_count(placement, cores[number], bool(holding.devices), is_lone, inherited),
         )

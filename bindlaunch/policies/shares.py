@@ -164,11 +164,11 @@ class Shares:
         wanted = self._placement.cores_per_rank
         if not wanted:
             return shares
-        trimmed = [self._best_first(share, homes)[:wanted] for share, homes in zip(shares, self.homes)]
+        trimmed = [self.best_first(share, homes)[:wanted] for share, homes in zip(shares, self.homes)]
         widened = self._widened(trimmed, wanted)
         return [share if len(share) == wanted else [] for share in widened]
 
-    def _best_first(self, cores: list[Core], homes: Homes) -> list[Core]:
+    def best_first(self, cores: list[Core], homes: Homes) -> list[Core]:
         in_cache = Counter(core.l3 for core in cores)
         best = sorted(cores, key=lambda core: (self.distances.key(homes, core.node), not core.fast, -in_cache[core.l3]))
         return sorted(best, key=lambda core: not core.fast) if self._placement.priority_cpus else best
@@ -183,7 +183,7 @@ class Shares:
             if len(share) < level:
                 near = homes or self._homes(*(core.node for core in share[:1]))
                 idle = self.in_scope([core for core in self.granted if core not in taken], near)
-                added = self._best_first(idle, near)[: level - len(share)]
+                added = self.best_first(idle, near)[: level - len(share)]
                 taken.update(added)
             widened.append(share + added)
         return widened

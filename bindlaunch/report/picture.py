@@ -10,7 +10,7 @@ from bindlaunch.policies.dealing import grouped
 from bindlaunch.policies.plan import Plan, RankPlan
 from bindlaunch.report.columns import size
 from bindlaunch.report.machine import by_switch
-from bindlaunch.report.svg import INK, Box, document, flow, framed, text, tile
+from bindlaunch.report.svg import INK, Box, document, flow, framed, outlined, text, tile
 from bindlaunch.topology.model import Core, Device, Nic, Topology
 
 PAGE_WIDTH = 1000
@@ -23,7 +23,8 @@ FREE, SHARED, FORBIDDEN, MUTED = "#d5dbe1", "#aab7c4", "#f6f7f9", "#66727f"
 
 
 def picture(topology: Topology, plan: Plan | None = None) -> str:
-    return _Picture(topology, plan.ranks if plan else ()).drawn()
+    ranks = (plan.following.workers if plan.following else plan.ranks) if plan else ()
+    return _Picture(topology, ranks).drawn()
 
 
 class _Picture:
@@ -89,9 +90,10 @@ class _Picture:
         allowed = not self._topology.grant.cpus.isdisjoint(core.cpus)
         label = str(owners[0].rank) if len(owners) == 1 else "+" if owners else "" if allowed else "x"
         fill = _colour(owners) if allowed else FORBIDDEN
-        return tile(
-            CELL, CELL, fill, [label], f"CPUs {format_ids(core.cpus)}{_held_by(owners)}", radius=3 if core.fast else 10
-        )
+        is_shielded = any(core.cpus[0] in rank.shielded for rank in owners)
+        tooltip = f"CPUs {format_ids(core.cpus)}{_held_by(owners)}" + (", shielded" if is_shielded else "")
+        cell = tile(CELL, CELL, fill, [label], tooltip, radius=3 if core.fast else 10)
+        return outlined(cell) if is_shielded else cell
 
     def _things(self, node: int | None) -> list[Box]:
         boxes = []
@@ -121,6 +123,8 @@ class _Picture:
         lines = ["Each square is a core; a frame around cores is an L3 cache."]
         if self._ranks:
             lines.append("Number and colour: the rank. Grey: unused.")
+        if any(rank.shielded for rank in self._ranks):
+            lines.append("Dark outline: shielded from the rank's loaders.")
         if any(len(self._owners.get(core.cpus[0], ())) > 1 for core in topology.cores):
             lines.append("+: shared by several ranks.")
         if any(topology.grant.cpus.isdisjoint(core.cpus) for core in topology.cores):

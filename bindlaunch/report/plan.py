@@ -27,6 +27,7 @@ def plan_table(plan: Plan, heading: bool = True) -> str:
         "LOCAL": [str(rank.local_rank) for rank in ranks] if plan.nnodes > 1 else [],
         "DEVICE": [f"{_devices(rank)} {_address(rank)}".strip() for rank in ranks],
         "CPUS": [format_ids(rank.cpus) for rank in ranks],
+        "SHIELDED": [format_ids(rank.shielded) for rank in ranks],
         "MEMORY": [f"{rank.memory.policy} {format_ids(rank.memory.nodes)}" for rank in ranks],
         "ADAPTER": [",".join(nic.label for nic in rank.nics) for rank in ranks],
         "THREADS": [rank.env.get("OMP_NUM_THREADS", "") for rank in ranks],
@@ -101,6 +102,7 @@ def plan_script(plan: Plan) -> str:
     lines = [
         "#!/bin/sh",
         "# Binding and variables only: no supervision, --stage or --ulimit, and no file for --rank-table auto.",
+        *(["# Nor --shield-cores, which needs the supervisor."] if any(rank.shielded for rank in plan.ranks) else []),
         "# The status is that of the lowest rank that fails.",
         *(f"# {printable(note)}" for note in plan.notes),
         "pids=",

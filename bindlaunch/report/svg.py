@@ -63,6 +63,12 @@ def framed(inner: Box, padding: float, fill: str, stroke: str = "none") -> Box:
     return Box(width, height, frame + moved(inner, padding, padding))
 
 
+def outlined(box: Box) -> Box:
+    size = f'width="{box.width - 2:g}" height="{box.height - 2:g}"'
+    outline = f'<rect x="1" y="1" {size} rx="3" fill="none" stroke="{INK}" stroke-width="2"/>'
+    return box._replace(markup=box.markup + outline)
+
+
 def document(box: Box) -> str:
     size = f'width="{box.width:g}" height="{box.height:g}" viewBox="0 0 {box.width:g} {box.height:g}"'
     return (
