@@ -22,6 +22,7 @@ from benchmarks.following import following
 from benchmarks.hardware import doctoring, locating
 from benchmarks.joining import joining, many_nodes
 from benchmarks.measuring import BINDLAUNCH, Command, launchers, medians, seconds_to_call, show, start, wait_for_files
+from benchmarks.shielding import shield_cost, shielding, tuning
 from benchmarks.sweeps import results, searching, stopping_early
 from benchmarks.why import asking, naming, reading_dumps, reading_logs
 from tests.support.machines import dgx_a100
@@ -178,6 +179,9 @@ BENCHMARKS = {
         results,
         searching,
         stopping_early,
+        shielding,
+        shield_cost,
+        tuning,
     )
 }
 ON_REQUEST = {"naming": naming, "reading_logs": reading_logs, "reading_dumps": reading_dumps, **warm.BENCHMARKS}

@@ -5,15 +5,14 @@ from __future__ import annotations
 import json
 import math
 import os
-import random
 import shlex
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from statistics import median
 
-from bindlaunch.errors import InputError, LaunchError, PlacementError, excerpt
-from bindlaunch.jobs.comparison import Verdict, judge, runs_needed
+from bindlaunch.errors import InputError, LaunchError, PlacementError, counted, excerpt
+from bindlaunch.jobs.comparison import SOUGHT_GAIN, Comparison, compare, schedule
 from bindlaunch.jobs.metrics import as_number, last_match
 from bindlaunch.jobs.progress import Progress
 from bindlaunch.launch.launcher import Launcher
@@ -50,7 +49,9 @@ VARIATIONS = (
     Placement(cpu="socket"),
     Placement(cpu="l3"),
     Placement(mem="interleave"),
+    Placement(shield_cores=1),
 )
+BUDGET_S = 600  # the rounds are not doubled beyond this
 
 
 class Tuner:
@@ -78,18 +79,20 @@ class Tuner:
             say(warning)
         if len(self._settings) < 2:
             return 0
-        names, shuffler = list(self._settings), random.Random(0)
-        rounds = [shuffler.sample(names, len(names)) for _ in range(self._method.repeat or runs_needed(len(names)))]
-        runs = [names[0]] * self._method.warmup + [name for order in rounds for name in order]
-        launcher = Launcher(self._base.observed.options.supervision)
-        with Progress(len(runs), "runs", launcher) as progress:
-            for number, name in enumerate(runs):
-                value = self._run(name, launcher, progress)
-                if launcher.stop_signal:
-                    return 128 + launcher.stop_signal
-                if number >= self._method.warmup:
-                    self.samples[name].append(value)
-                progress.advance(f"{name}: {value:.4g}" + (" (warm-up)" if number < self._method.warmup else ""))
+        method, launcher = self._method, Launcher(self._base.observed.options.supervision)
+        warmups, halfway = [next(iter(self._settings))] * method.warmup, time.monotonic() + BUDGET_S / 2
+        for batch in schedule(self.samples, method.higher_is_better, method.repeat, lambda: time.monotonic() < halfway):
+            with Progress(len(warmups) + len(batch), "runs", launcher) as progress:
+                if any(self.samples.values()):
+                    progress.say(f"a gain of {SOUGHT_GAIN:.0%} could still hide in the noise, so the runs are doubled")
+                for number, name in enumerate([*warmups, *batch]):
+                    value = self._run(name, launcher, progress)
+                    if launcher.stop_signal:
+                        return 128 + launcher.stop_signal
+                    if number >= len(warmups):
+                        self.samples[name].append(value)
+                    progress.advance(f"{name}: {value:.4g}" + (" (warm-up)" if number < len(warmups) else ""))
+            warmups = []
         return 0
 
     def _prepared(self, setting: Given) -> Launch:
@@ -101,14 +104,17 @@ class Tuner:
         # What the user has chosen stays, except in the unbound run.
         variations = [variation for variation in map(given_by, VARIATIONS) if not among(variation, self._given)]
         by_effect: dict[object, Given] = {}
-        for setting in ({}, UNBOUND, *variations):
+        is_shielded = self._base.observed.options.placement.shield_cores
+        unbound = {**UNBOUND, **(given_by(Placement(shield_cores=0)) if is_shielded else {})}
+        for setting in ({}, unbound, *variations):
             try:
-                ranks = self._prepared(setting).plan.ranks
+                planned = self._prepared(setting).plan
             except (InputError, LaunchError, PlacementError) as error:
-                if setting is UNBOUND:
+                if setting is unbound:
                     say(f"there is no unbound run to compare with: {error}")
                 continue
-            effect = tuple((rank.cpus, several_nodes and rank.memory, rank.threads) for rank in ranks)
+            ranks = planned.following.workers if planned.following else planned.ranks
+            effect = tuple((rank.cpus, several_nodes and rank.memory, rank.threads, rank.shielded) for rank in ranks)
             by_effect.setdefault(effect, setting)
         return list(by_effect.values())
 
@@ -153,17 +159,14 @@ def _name(setting: Given) -> str:
 
 
 def tune_report(samples: Mapping[str, Sequence[float]], method: Method, style: TableOrJson) -> str:
-    verdict = judge(samples, method.higher_is_better)
-    measured = sorted(
-        (name for name in samples if samples[name]),
-        key=lambda name: median(samples[name]),
-        reverse=method.higher_is_better,
-    )
-    conclusion = _conclusion(samples, verdict)
+    comparison = compare(samples, method.higher_is_better, method.repeat)
+    winner, sign = comparison.leader if comparison and comparison.beaten else None, -1 if method.higher_is_better else 1
+    measured = sorted(filter(samples.get, samples), key=lambda name: (name != winner, sign * median(samples[name])))
+    conclusion = _conclusion(samples, comparison)
     if style == "json":
         settings = [{"options": name, "median": median(samples[name]), "samples": samples[name]} for name in measured]
-        document = {"format": FORMAT, "settings": settings, "winner": verdict.best, "conclusion": conclusion}
-        return json.dumps(document) + "\n"
+        document = {"format": FORMAT, "settings": settings, "winner": winner, "conclusion": conclusion}
+        return json.dumps({**document, "more_runs": comparison and comparison.more_runs}) + "\n"
     rows = [
         [name, f"{median(values):.4g}", f"{min(values):.4g} to {max(values):.4g}", len(values)]
         for name, values in ((name, samples[name]) for name in measured)
@@ -172,19 +175,22 @@ def tune_report(samples: Mapping[str, Sequence[float]], method: Method, style: T
     return (table([heading, *rows]) if rows else "") + conclusion + "\n"
 
 
-def _conclusion(samples: Mapping[str, Sequence[float]], verdict: Verdict) -> str:
+def _conclusion(samples: Mapping[str, Sequence[float]], comparison: Comparison | None) -> str:
     if len(samples) < 2:
         return "no measurable difference: every placement is the same for this job on this machine"
-    if not verdict.enough_runs:
-        return f"too few runs, so no measurable difference; telling would take {runs_needed(len(samples))} of each"
-    if verdict.best is None:
-        return "no measurable difference"
-    best = median(samples[verdict.best])
-
-    def gain(name: str) -> str:
-        theirs = median(samples[name])
-        return f"{name} by {abs(theirs - best) / abs(theirs):.1%}" if theirs else name
-
-    equals = [name for name in samples if samples[name] and name not in (verdict.best, *verdict.beaten)]
+    if not comparison:
+        return "too few runs, so no measurable difference"
+    leader, gains, more = comparison
+    repeat = more + min(len(samples[name]) for name in (leader, *gains))
+    needed = f"\nto find or rule out a gain of {SOUGHT_GAIN:.0%} would take about {counted(more, 'more run')} of each"
+    advice = f"{needed}: --repeat {repeat}" if more else ""
+    if not comparison.beaten:
+        return f"no measurable difference{advice}"
+    beaten = (
+        f"{name} by {gain.likely:.1%} ({gain.least:.1%} to {gain.most:.1%})"
+        for name, gain in gains.items()
+        if gain.is_real
+    )
+    equals = [name for name, gain in gains.items() if not gain.is_real]
     tied = f"\nit cannot be told from: {'; '.join(equals)}" if equals else ""
-    return f"best: {verdict.best}\nit beats {'; '.join(map(gain, verdict.beaten))}{tied}"
+    return f"best: {leader}\nit beats {'; '.join(beaten)}{tied}{advice}"

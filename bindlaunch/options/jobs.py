@@ -214,7 +214,7 @@ class Method(NamedTuple):
     """How `tune` measures."""
 
     repeat: Annotated[
-        Optional[int], Option("N", "runs of each setting (as many as a verdict needs)", v.integer(1, 100))
+        Optional[int], Option("N", "runs of each setting (as many as a verdict needs)", v.integer(1, 1000))
     ] = None
     warmup: Annotated[int, Option("N", "runs that are not counted (1)", v.integer(0, 100))] = 1
     metric: Annotated[

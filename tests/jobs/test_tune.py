@@ -1,11 +1,6 @@
 import json
-import random
 import signal
-from itertools import combinations
 
-import pytest
-
-from bindlaunch.jobs.comparison import chance_of, judge, runs_needed
 from tests.support import needs
 from tests.support.running import PATIENCE_S, output, read, run, wait_for, write
 
@@ -15,27 +10,6 @@ TWO_SETTINGS = ("--try=--threads 1", "--try=--threads 2")
 
 def tuned(*arguments):
     return json.loads(output(run("tune", "--format", "json", *arguments)))
-
-
-def test_the_p_value_is_the_share_of_orderings_that_are_as_extreme():
-    def out_of_order(lower):
-        return sum(low > high for low in lower for high in set(range(9)) - set(lower))
-
-    every = [out_of_order(lower) for lower in combinations(range(9), 4)]
-    for lower in ((0, 1, 2, 3), (0, 1, 3, 6), (1, 2, 4, 5)):
-        expected = 2 * sum(count <= out_of_order(lower) for count in every) / len(every)
-        assert chance_of(lower, sorted(set(range(9)) - set(lower))) == pytest.approx(expected)
-
-
-def test_among_equal_settings_a_winner_is_named_about_once_in_a_hundred_at_most():
-    noise, runs = random.Random(1), runs_needed(6)
-    verdicts = [
-        judge({name: [noise.lognormvariate(0, 0.2) for _ in range(runs)] for name in "abcdef"}, False)
-        for _ in range(1000)
-    ]
-    assert sum(verdict.best is not None for verdict in verdicts) <= 15 and all(
-        verdict.enough_runs for verdict in verdicts
-    )
 
 
 @needs.two_cpus
@@ -48,10 +22,17 @@ def test_a_planted_difference_is_found_among_the_placements_that_differ_here():
 
 def test_wall_time_is_compared_and_the_runs_are_interleaved():
     found = tuned(
-        *TWO_SETTINGS, "--warmup", 0, "sh", "-c", "printf $OMP_NUM_THREADS >> order; sleep 0.0$OMP_NUM_THREADS"
+        *TWO_SETTINGS,
+        "--warmup",
+        0,
+        "--repeat",
+        6,
+        "sh",
+        "-c",
+        "printf $OMP_NUM_THREADS >> order; sleep 0.0$OMP_NUM_THREADS",
     )
     order = read("order")
-    assert [sorted(order[at : at + 2]) for at in range(0, len(order), 2)] == [["1", "2"]] * runs_needed(2)
+    assert [sorted(order[at : at + 2]) for at in range(0, len(order), 2)] == [["1", "2"]] * 6
     assert {setting["options"]: min(setting["samples"]) > 0.01 for setting in found["settings"]} == {
         "--threads=1": True,
         "--threads=2": True,
@@ -59,12 +40,31 @@ def test_wall_time_is_compared_and_the_runs_are_interleaved():
 
 
 def test_equal_settings_give_no_measurable_difference():
-    script = "echo . >> runs; echo score $((100 + $(wc -l < runs) % 5))"
+    script = "echo . >> runs; echo score $((1000 + $(wc -l < runs) % 5))"
     assert output(run("tune", *TWO_SETTINGS, *METRIC, "sh", "-c", script)).endswith("\nno measurable difference\n")
     assert (
         "would take"
         in tuned(*TWO_SETTINGS, *METRIC, "--repeat", 2, "sh", "-c", "echo score $OMP_NUM_THREADS")["conclusion"]
     )
+
+
+def test_the_runs_are_doubled_while_a_gain_could_hide_and_a_fixed_number_says_what_is_missing():
+    noisy = (
+        "sh",
+        "-c",
+        "echo . >> runs; echo score $((1000 + 60 * OMP_NUM_THREADS + $(cksum < runs | cut -c3-4 | sed s/^/1/)))",
+    )
+    found, few = tuned(*TWO_SETTINGS, *METRIC, *noisy), tuned(*TWO_SETTINGS, *METRIC, "--repeat", 6, *noisy)
+    assert (found["winner"], found["more_runs"]) == ("--threads=1", 0) and len(found["settings"][0]["samples"]) > 7
+    assert few["winner"] is None and few["conclusion"].endswith(f"--repeat {6 + few['more_runs']}")
+
+
+@needs.two_cpus
+def test_shielding_is_among_the_settings_and_the_unbound_run_does_without():
+    def names(*options):
+        return {setting["options"] for setting in tuned("--repeat", 1, *options, "true")["settings"]}
+
+    assert "--shield-cores=1" in names() and "--cpu=off --mem=off --shield-cores=0" in names("--shield-cores", 1)
 
 
 def test_higher_can_be_better():
