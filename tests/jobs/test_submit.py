@@ -58,6 +58,7 @@ def test_the_whole_script():
         f"cd {os.getcwd()}",
         "module load cuda/12.4",
         "export PYTHON_EXEC=python3",
+        "read -r BINDLAUNCH_KEY < /proc/sys/kernel/random/uuid; export BINDLAUNCH_KEY",
         'export BINDLAUNCH_FAILURE_FILE=./failure."$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"',
         "exec srun --ntasks=2 --ntasks-per-node=1 --kill-on-bad-exit "
 "--export=ALL --cpu-bind=none --cpus-per-task=64 \\",

@@ -14,7 +14,7 @@ from bindlaunch.jobs.jobfile import split_command
 from bindlaunch.jobs.submit.resources import Directives
 from bindlaunch.jobs.submit.rounds import PREAMBLE, round_lines
 from bindlaunch.options.jobs import Slurm
-from bindlaunch.options.supervision import FAILURE_FILE
+from bindlaunch.options.supervision import FAILURE_FILE, KEY_VARIABLE
 from bindlaunch.options.values import nonempty
 from bindlaunch.planning.target import interpreter
 
@@ -47,6 +47,8 @@ def script_text(directives: Directives, slurm: Slurm, commands: Commands, job_fo
         lines.append(f"export PYTHON_EXEC={shlex.quote(python)}")
     lines += slurm.setup
     lines += [f"export {name}={shlex.quote(value)}" for name, value in commands.variables.items()]
+    if directives["nodes"] != "1":  # 122 random bits, in a way that `set -x` does not show
+        lines.append(f"read -r {KEY_VARIABLE} < /proc/sys/kernel/random/uuid; export {KEY_VARIABLE}")
     if directives["nodes"] != "1" and not (slurm.mpi or commands.starts_steps):
         name = '"$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"'
         lines.append(f"export {FAILURE_FILE}={shlex.quote(job_folder + '/failure.')}{name}")
