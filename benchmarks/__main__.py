@@ -20,7 +20,7 @@ import bindlaunch
 from benchmarks import warm
 from benchmarks.following import following
 from benchmarks.hardware import doctoring, locating
-from benchmarks.joining import joining, many_nodes
+from benchmarks.joining import joining, many_launchers, many_nodes
 from benchmarks.measuring import BINDLAUNCH, Command, launchers, medians, seconds_to_call, show, start, wait_for_files
 from benchmarks.shielding import shield_cost, shielding, tuning
 from benchmarks.sweeps import results, searching, stopping_early
@@ -167,6 +167,7 @@ BENCHMARKS = {
         relaying,
         failing,
         joining,
+        many_launchers,
         many_nodes,
         idling,
         checking,

@@ -1,36 +1,30 @@
-"""Two joined nodes on loopback beside torchrun, and many simulated nodes on a real TCPStore."""
+"""Joined nodes on loopback: two beside torchrun, 64 real launchers, and a real coordinator with simulated nodes."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
-from datetime import timedelta
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
-from bindlaunch.launch.join.coordinator import Coordinator
-from bindlaunch.launch.join.helper import COORDINATOR, Mailbox
-from bindlaunch.launch.join.link import HELPER
-from bindlaunch.launch.join.meeting import Patience
-from bindlaunch.launch.supervise.decisions import FIRST_BACK_OFF_S
 
 from benchmarks.measuring import BINDLAUNCH, PATIENCE_S, show, start, wait_for_files
+from bindlaunch.job import events
 from bindlaunch.job.cause import Ending
-from bindlaunch.launch.join import letters
 from bindlaunch.system.network import claim_port
+from tests.support.peers import Peers
 
 LAUNCHERS = {"bindlaunch": BINDLAUNCH, "torchrun": [sys.executable, "-m", "torch.distributed.run"]}
 # Like a rank in a collective, it fails when its peer dies. Without that, torchrun's other node would never notice.
-RANK = """
+PAIRED = """
 import os, socket, time
 port, is_first = int(os.environ["PEERS"]), os.environ["RANK"] == "0"
 peer = socket.create_server(("localhost", port)).accept()[0] if is_first else None
@@ -40,21 +34,17 @@ while not peer:
 open(f"up.{os.getpid()}", "w").close()
 raise SystemExit(peer.recv(1) or 1)
 """
-RUNS = 3
+IDLE = ["sh", "-c", "touch up.$$; exec sleep 1000"]
+KEY = os.urandom(32).hex()
 
 
 @contextlib.contextmanager
-def two_nodes(launcher: list[str], restarts: int) -> Iterator[tuple[list[subprocess.Popen[bytes]], int]]:
-    """Yield the launchers, and the pid of a rank."""
+def running(commands: list[list[str]]) -> Iterator[list[subprocess.Popen[bytes]]]:
     os.chdir(tempfile.mkdtemp())
-    os.environ["PEERS"] = str(claim_port())
-    options = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint localhost:{claim_port()} --local-addr localhost"
-    words = [*options.split(), "--max-restarts", str(restarts), "--no-python", sys.executable, "-S", "-c", RANK]
-    nodes = [start([*launcher, *words]) for _ in range(2)]
+    os.environ.update(PEERS=str(claim_port()), BINDLAUNCH_KEY=KEY, BINDLAUNCH_HISTORY=os.path.abspath("history"))
+    nodes = list(map(start, commands))
     try:
-        wait_for_files("up.", 2)
-        time.sleep(0.5)
-        yield nodes, max(int(path.suffix[1:]) for path in Path().glob("up.*"))
+        yield nodes
     finally:
         for node in nodes:
             node.terminate()
@@ -62,105 +52,90 @@ def two_nodes(launcher: list[str], restarts: int) -> Iterator[tuple[list[subproc
             node.wait(PATIENCE_S)
 
 
-def seconds_after_a_death(launcher: list[str], restarts: int) -> float:
-    with two_nodes(launcher, restarts) as (nodes, rank):
-        began = time.perf_counter()
-        os.kill(rank, signal.SIGKILL)
+def c10d(count: int, restarts: int, port: int | None = None) -> list[str]:
+    endpoint = f"--rdzv-backend c10d --rdzv-endpoint localhost:{port or claim_port()} --local-addr localhost"
+    return f"--nnodes {count} {endpoint} --rdzv-id job --max-restarts {restarts} --no-python".split()
+
+
+def kill_a_rank() -> float:
+    time.sleep(0.5)
+    os.kill(max(int(path.suffix[1:]) for path in Path().glob("up.*")), signal.SIGKILL)
+    return time.perf_counter()
+
+
+def two_nodes(launcher: list[str], restarts: int) -> tuple[float, float, float]:
+    """Return the seconds to start, the larger node's megabytes, and the seconds from a death to the exit or restart."""
+    began = time.perf_counter()
+    with running([[*launcher, *c10d(2, restarts), sys.executable, "-S", "-c", PAIRED]] * 2) as nodes:
+        wait_for_files("up.", 2)
+        start_s, ranks = time.perf_counter() - began, {int(path.suffix[1:]) for path in Path().glob("up.*")}
+        time.sleep(1)
+        families = ([top, *top.children(recursive=True)] for top in (psutil.Process(node.pid) for node in nodes))
+        size = max(sum(each.memory_full_info().pss for each in family if each.pid not in ranks) for family in families)
+        began = kill_a_rank()
         if restarts:
             wait_for_files("up.", 4)
         else:
             for node in nodes:
                 node.wait()
-        return time.perf_counter() - began
-
-
-def agent_megabytes(launcher: list[str]) -> float:
-    with two_nodes(launcher, 0) as (nodes, _):
-        top = psutil.Process(nodes[0].pid)
-        agent = next((each for each in top.children(recursive=True) if HELPER in each.cmdline()), top)
-        return float(agent.memory_info().rss / 1e6)
+        return start_s, size / 1e6, time.perf_counter() - began
 
 
 def joining() -> None:
-    def median(restarts: int) -> dict[str, float]:
-        return {
-            name: statistics.median(seconds_after_a_death(words, restarts) for _ in range(RUNS))
-            for name, words in LAUNCHERS.items()
-        }
+    runs = {
+        name: [[two_nodes(words, restarts) for _ in range(1 if name == "torchrun" else 5)] for restarts in (0, 1)]
+        for name, words in LAUNCHERS.items()
+    }
 
-    show("two nodes, from a rank's death to both launchers' exit", median(0))
-    show("from a death to new ranks on both", median(1), f"ours includes a back-off of {FIRST_BACK_OFF_S} s")
-    sizes = ", ".join(f"{name} {agent_megabytes(words):.0f} MB" for name, words in LAUNCHERS.items())
-    print(f"resident size of the helper, and of the agent: {sizes}")
+    def median(restarts: int, figure: int) -> dict[str, float]:
+        return {name: statistics.median(run[figure] for run in both[restarts]) for name, both in runs.items()}
 
-
-class CountingStore:
-    def __init__(self, store: Any) -> None:
-        self._store, self.calls, self.bytes = store, 0, 0
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def call(*arguments: object) -> Any:
-            result = getattr(self._store, name)(*arguments)
-            self.calls += 1
-            self.bytes += sum(len(each) for each in (*arguments, result) if isinstance(each, (str, bytes)))
-            return result
-
-        return call
+    show("two nodes, until their ranks run", median(1, 0))
+    show("from a rank's death to both launchers' exit", median(0, 2))
+    show("from a death to new ranks on both", median(1, 2))
+    sizes = ", ".join(f"{name} {size:.1f} MB" for name, size in median(1, 1).items())
+    print(f"once joined, PSS of all of the larger node's processes: {sizes}", flush=True)
 
 
-def simulate(count: int) -> tuple[list[CountingStore], CountingStore, float]:
-    """Nodes of 8 ranks join, beat, fail, restart and succeed. Return the stores, and the coordinator's CPU time."""
-    from torch.distributed import TCPStore  # type: ignore[attr-defined, unused-ignore]
+def many_launchers(count: int = 64) -> None:
+    began = time.perf_counter()
+    with running([[*BINDLAUNCH, "--cpu", "off", *c10d(count, 1), *IDLE]] * count):
+        wait_for_files("up.", count)
+        start_s, began = time.perf_counter() - began, kill_a_rank()
+        wait_for_files("up.", 2 * count)
+        show(f"{count} real launchers on this host", {"start": start_s, "restart": time.perf_counter() - began})
 
-    server = TCPStore("localhost", 0, is_master=True, timeout=timedelta(seconds=PATIENCE_S), wait_for_workers=False)
-    stores = [CountingStore(TCPStore("localhost", server.port, timeout=server.timeout)) for _ in range(count)]
-    terms = letters.Terms(count, count, 1, True)
 
-    def node(number: int) -> None:
-        box, store = f"n{number}", stores[number]
-        inbox = Mailbox(box)
+def restart_cpu_s(count: int) -> float:
+    """Return the coordinator's CPU time, with its threads and forks, from a failure to the next attempt's start."""
+    port = claim_port()
+    launcher = [*BINDLAUNCH, "--cpu", "off", *c10d(count, 1, port), *IDLE]
+    with running([launcher]) as (first,), Peers(f"127.0.0.1:{port}", KEY, "id job", count - 1) as peers:
+        offer = events.Offer(events.Terms(count, count, 1, is_numbered=False), "simulated", ranks=8, port=1)
 
-        def exchange(letter: letters.Letter, answer: type) -> None:
-            Mailbox(COORDINATOR).post(store, letters.sealed(box, letter))
-            while not isinstance((letters.opened(inbox.take(store)) or (None, None))[1], answer):
-                pass
+        def attempt() -> list[range]:
+            peers.send(lambda place: offer._replace(host=f"node{place}", console="one"))
+            ranks = [range(each.first_rank, each.first_rank + 8) for each in peers.expect(events.Start)]
+            peers.send(lambda place: events.Running([events.RankProcess(rank, 1, 1.7e9) for rank in ranks[place]]))
+            time.sleep(1)
+            return ranks
 
-        for status in (1, 0):
-            exchange(letters.Ready(terms, box, number, 8, 8, 8, "same", "localhost", 1), letters.Start)
-            if status:
-                exchange(letters.Trouble("failure", status) if number == 1 else letters.Quiet(None), letters.Stop)
-            exchange(letters.Beat(), letters.Beat)
-            endings = [
-                Ending(8 * number + local, box, status, stopped=number != 1 and bool(status)) for local in range(8)
-            ]
-            exchange(letters.Ended(endings), letters.Verdict)
+        def cpu_s() -> float:
+            return float(sum(psutil.Process(first.pid).children()[0].cpu_times()[:4]))
 
-    threads = [threading.Thread(target=node, args=(number,), daemon=True) for number in range(count)]
-    for thread in threads:
-        thread.start()
-    coordinator, inbox, own = (
-        Coordinator("n0", terms, count, Patience(), None, 0),
-        Mailbox(COORDINATOR),
-        CountingStore(server),
-    )
-    began = time.thread_time()
-    while not coordinator.end:
-        if found := letters.opened(inbox.take(own)):
-            for box, letter in coordinator.hear(*found, 0):
-                Mailbox(box).post(own, letters.sealed("n0", letter))
-    cpu_s = time.thread_time() - began
-    for thread in threads:
-        thread.join()
-    if coordinator.end.status:
-        raise RuntimeError(f"the simulated job ended with {coordinator.end}")
-    return stores, own, cpu_s
+        def ended(place: int) -> events.Ended:
+            return events.Ended([Ending(rank, f"node{place}", 143, stopped=True) for rank in ranks[place]])
+
+        ranks, began_s = attempt(), cpu_s()
+        kill_a_rank()
+        peers.expect(events.Stop)
+        peers.send(ended)
+        peers.expect(events.Ask)
+        attempt()
+        return cpu_s() - began_s
 
 
 def many_nodes() -> None:
-    for count in (4, 32, 256):
-        stores, own, cpu_s = simulate(count)
-        print(
-            f"{count} nodes through a restart: each makes at most {max(store.calls for store in stores)} calls of "
-            f"{max(store.bytes for store in stores):,} bytes; for each, the coordinator makes {own.calls / count:.0f} "
-            f"and takes {cpu_s / count * 1000:.1f} ms of CPU"
-        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    times = {f"{count:,} nodes": restart_cpu_s(count) for count in (128, 256, 512, 1024)}
+    show("the coordinator's CPU time for a restart, with 8 ranks on each simulated node", times)
