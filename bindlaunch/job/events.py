@@ -98,6 +98,7 @@ class Running(NamedTuple):
 class Progress(NamedTuple):
     idle_s: float = 0.0  # how long ago it was
     has_begun: bool = True  # else the ranks only wait for us: at a prompt, after Ctrl-Z, or for a slow reader
+    step: Optional[int] = None  # the latest that the ranks have printed
 
 
 class Failed(NamedTuple):

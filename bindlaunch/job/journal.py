@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Optional
 
@@ -10,7 +11,8 @@ from bindlaunch import userfile
 from bindlaunch.job.codec import decode_with_keys, encode, typed
 from bindlaunch.job.events import AttemptEnded, JobEnded, Record
 
-SUFFIX = ".journal"
+SUFFIX, LINK_SUFFIX = ".journal", ".link"  # a link leads to a journal that is kept elsewhere, as a trial's is
+ID = r"[0-9]{8}-[0-9]{6}-[0-9a-f]{6}"
 # Past the first size only the attempts' ends are added, and past the second only the job's.
 DETAIL_BYTES, MOST_BYTES = 16 * userfile.MIB, 20 * userfile.MIB
 MOST_JOURNALS, MOST_BYTES_IN_ALL = 1000, 256 * userfile.MIB
@@ -48,26 +50,44 @@ def append(path: str, offset: int, entries: Sequence[tuple[float, str, Record]])
 
 
 def append_in_history(name: str, offset: int, entries: Sequence[tuple[float, str, Record]]) -> int:
-    if not (folder := history_folder(os.environ)):
-        raise OSError(errno.ENOENT, "there is no home folder", "~")
-    os.makedirs(folder, 0o700, exist_ok=True)
+    folder = _made_folder()
     end = append(os.path.join(folder, name + SUFFIX), offset, entries)
-    if end > SMALL_BYTES or (not offset and len(paths(folder)) > MOST_JOURNALS):
-        prune(folder)
+    if end > SMALL_BYTES or (not offset and _is_crowded(folder, SUFFIX)):
+        prune(folder, SUFFIX)
     return end
 
 
-def paths(folder: str) -> list[str]:
-    """Return the journals, the one that began last first."""
-    return [f"{folder}/{name}" for name in sorted(os.listdir(folder), reverse=True) if name.endswith(SUFFIX)]
+def link_in_history(name: str, path: str) -> None:
+    """Links are pruned by themselves, so that a sweep's trials push no other job out."""
+    with contextlib.suppress(OSError):  # the journal is whole without it
+        os.symlink(path, os.path.join(folder := _made_folder(), name + LINK_SUFFIX))
+        if _is_crowded(folder, LINK_SUFFIX):
+            prune(folder, LINK_SUFFIX)
 
 
-def prune(folder: str) -> None:
+def _made_folder() -> str:
+    if not (folder := history_folder(os.environ)):
+        raise OSError(errno.ENOENT, "there is no home folder", "~")
+    os.makedirs(folder, 0o700, exist_ok=True)
+    return folder
+
+
+def _is_crowded(folder: str, suffix: str) -> bool:
+    return sum(name.endswith(suffix) for name in os.listdir(folder)) > MOST_JOURNALS
+
+
+def paths(folder: str, suffixes: Sequence[str] = (SUFFIX, LINK_SUFFIX)) -> list[str]:
+    """The folder may be one in which the user keeps other files too."""
+    ours = re.compile(f"{ID}({'|'.join(map(re.escape, suffixes))})")
+    return [f"{folder}/{name}" for name in os.listdir(folder) if ours.fullmatch(name)]
+
+
+def prune(folder: str, suffix: str) -> None:
     """Delete those that were written longest ago. A tenth more goes than must, so that few jobs have this to do."""
     found = []
-    for path in paths(folder):
+    for path in paths(folder, [suffix]):
         with contextlib.suppress(OSError):  # another job may be pruning too
-            status = os.stat(path)
+            status = os.lstat(path)
             found.append((status.st_mtime, status.st_size, path))
     most, total = MOST_JOURNALS * 9 // 10 if len(found) > MOST_JOURNALS else MOST_JOURNALS, 0
     for count, (_, size, path) in enumerate(sorted(found, reverse=True), 1):
@@ -85,5 +105,9 @@ def entries_in(lines: Iterable[bytes]) -> Iterator[Entry]:
             yield Entry(typed(keys.get("time"), float), typed(keys.get("from", ""), str), record)
 
 
+def lines(path: str) -> list[bytes]:
+    return userfile.read_bytes(path, "journal", 2 * MOST_BYTES // userfile.MIB).splitlines()
+
+
 def read(path: str) -> list[Entry]:
-    return list(entries_in(userfile.read_bytes(path, "journal", 2 * MOST_BYTES // userfile.MIB).splitlines()))
+    return list(entries_in(lines(path)))

@@ -23,7 +23,8 @@ from bindlaunch.policies.plan import Plan
 FORMAT = 1  # of journals
 WRITE_AFTER_S = 0.1  # so that one write takes many records
 RETRY_S = 60.0
-PROGRESS_EVERY_S = 60.0
+HEARTBEAT_S = 60.0  # by it, `why` on another host tells a running job from one whose node has died
+PROGRESS_EVERY_S, PROGRESS_SHARE = 5.0, 0.05  # of the attempt's age: what its account misses if this node dies
 LAST_WRITE_S = 1.0  # how long the job's end waits for a slow disk
 WRITER_LIMIT_S = 10
 MOST_UNWRITTEN = 100_000
@@ -39,6 +40,7 @@ class LocalLink:
         self.coordinator = Coordinator(start.id, start.rules, now)
         self._journal = JournalWriter(context, start, now)
         self._inbox: deque[tuple[str, Record]] = deque()
+        context.loop.call_later(self._heartbeat, HEARTBEAT_S)
 
     def open(self) -> None:
         self._context.hear(Connection("up"))
@@ -82,6 +84,10 @@ class LocalLink:
     def _tick(self) -> None:
         self.receive("", events.Tick())
 
+    def _heartbeat(self) -> None:
+        self._journal.add(self._now(), "", events.Tick())
+        self._context.loop.call_later(self._heartbeat, HEARTBEAT_S)
+
     def _now(self) -> float:
         return time.monotonic() + self._clock_offset
 
@@ -95,7 +101,7 @@ class JournalWriter:
         self._is_on = bool(context.spec.journal) or os.environ.get("BINDLAUNCH_HISTORY", "").lower() != "off"
         self._unwritten: list[tuple[float, str, Record]] = []
         self._progress: list[tuple[float, str, Record]] = []  # the latest, which is kept only now and then
-        self._next_progress = 0.0
+        self._next_progress, self._attempt_started, self._has_step = 0.0, now, False
         self._size, self._obstacle = 0, ""
         self._writer, self._writer_started = 0, NEVER
         self._is_closed = False
@@ -103,11 +109,14 @@ class JournalWriter:
     def add(self, now: float, sender: str, record: Record) -> None:
         if not self._is_on or self._is_closed:
             return
-        if isinstance(record, events.Progress) and now < self._next_progress:
-            self._progress = [(now, sender, record)]
-            return
+        if isinstance(record, events.Start):
+            self._next_progress, self._attempt_started, self._has_step = 0.0, now, False
         if isinstance(record, events.Progress):
-            self._next_progress, self._progress = now + PROGRESS_EVERY_S, []
+            if now < self._next_progress and (self._has_step or record.step is None):
+                self._progress = [(now, sender, record)]
+                return
+            self._next_progress = now + max(PROGRESS_EVERY_S, PROGRESS_SHARE * (now - self._attempt_started))
+            self._progress, self._has_step = [], self._has_step or record.step is not None
         if len(self._unwritten) < MOST_UNWRITTEN or isinstance(record, JobEnded):
             self._unwritten += [*self._progress, (now, sender, record)]
         self._progress = []
@@ -160,6 +169,8 @@ class JournalWriter:
                 else journal.append_in_history(self._id, self._size, entries)
             )
             text = str(size)
+            if path and not self._size:
+                journal.link_in_history(self._id, path)
         except OSError as error:
             text = f"cannot write {error.filename or 'it'} ({error.strerror})"
         os.write(answer, os.fsencode(text))
