@@ -6,7 +6,7 @@ import errno
 import os
 import signal
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import NoReturn
 
 from bindlaunch import processes
@@ -51,6 +51,7 @@ class RankCommand:
         self._argv = list(map(encoded, words))
         self._path = _located(program)
         self.env = {**env, "PWD": absolute(rank.folder)} if rank.folder else env
+        self._env = {_encoded(name): _encoded(value) for name, value in self.env.items()}
         if rank.folder and not os.path.isdir(rank.folder):
             raise LaunchError(
                 f"cannot start {rank.name}: its folder {rank.folder} has been deleted",
@@ -81,14 +82,16 @@ class RankCommand:
             raise LaunchError(f"cannot run {self._program}: {error.strerror}{hint}", status) from error
 
     def _exec(self) -> NoReturn:
-        env = {encoded(name): encoded(value) for name, value in self.env.items()}
         try:
-            os.execve(self._path, self._argv, env)
+            os.execve(self._path, self._argv, self._env)
         except OSError as error:
             if error.errno != errno.ENOEXEC or _is_binary(self._path):
                 raise
         # As in a shell, a script without a #! line is the shell's.
-        os.execve("/bin/sh", [b"sh", encoded(self._path), *self._argv[1:]], env)
+        os.execve("/bin/sh", [b"sh", encoded(self._path), *self._argv[1:]], self._env)
+
+
+_encoded = lru_cache(4096)(encoded)  # the ranks have most of their variables in common
 
 
 @cache

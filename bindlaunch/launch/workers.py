@@ -7,7 +7,7 @@ import os
 import resource
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 
 from bindlaunch.environment.supervision import RESTART_COUNT, attempt_variables
@@ -31,6 +31,8 @@ from bindlaunch.topology.source import LiveSource, Source
 from bindlaunch.userfile import absolute
 
 KEPT_LINES = 5
+AT_ONCE = 8  # ranks that are started between two turns of the loop
+Variables = Callable[[RankPlan], Mapping[str, str]]
 
 
 class Worker:
@@ -67,7 +69,7 @@ class Workers:
         spawner: Spawner,
         attempt: int,
         is_last: bool,
-        variables: Callable[[RankPlan], Mapping[str, str]],
+        variables: Variables,
         is_wanted: Callable[[], bool],
     ) -> None:
         """`variables` are further ones for a rank."""
@@ -75,15 +77,34 @@ class Workers:
         with system_limits("cannot start the ranks"):
             try:
                 await spawner.begin(self.plan, is_last)
-                for rank in (*self.plan.helpers, *self.plan.ranks):
+                ranks = (*self.plan.helpers, *self.plan.ranks)
+                for first in range(0, len(ranks), AT_ONCE):
                     if is_wanted():
-                        await self._start(spawner, rank, attempt, variables(rank))
+                        await self._start(spawner, ranks[first : first + AT_ONCE], attempt, variables)
                         await self._loop.sleep(0)
                 await spawner.confirm()
             finally:
                 spawner.end()
 
-    async def _start(self, spawner: Spawner, rank: RankPlan, attempt: int, variables: Mapping[str, str]) -> None:
+    async def _start(self, spawner: Spawner, ranks: Sequence[RankPlan], attempt: int, variables: Variables) -> None:
+        """After each fork we pay again for every page that we touch, so all else is done before the forks or after."""
+        prepared = [self._command(rank, attempt, variables(rank)) for rank in ranks]
+        chosen, before = self._supervision.output.stdin_rank, len(self.all)
+        readers = [self.plan.ranks[0]] if chosen is None else [r for r in self.plan.ranks if r.local_rank == chosen]
+        try:
+            with contextlib.ExitStack() as ends:
+                pipes = [ends.enter_context(self._output.pipes(each.rank, attempt, each.env)) for each, _ in prepared]
+                for rank, (command, error_file), streams in zip(ranks, prepared, pipes):
+                    pid = await spawner.spawn(command, any(rank is each for each in readers), streams)
+                    self.all.append(worker := Worker(rank, pid, error_file))
+                    self._tree.add(pid, partial(self._exited, worker))
+                    self._hear(local.Started(rank.name, bool(rank.helper)))
+        except OSError as error:
+            text = f"cannot start {ranks[len(self.all) - before].name}: {error.strerror}"
+            raise LaunchError(text, remedy="start fewer, or see --ulimit") from error
+
+    def _command(self, rank: RankPlan, attempt: int, variables: Mapping[str, str]) -> tuple[RankCommand, str]:
+        """Return it with the file in which torch's @record saves the rank's exception."""
         log_folder = self._output.routes.log_folder(rank, attempt)
         if log_folder:
             error_file = absolute(os.path.join(log_folder, "error.json"))
@@ -91,17 +112,7 @@ class Workers:
             error_file = self.scratch_folder() and f"{self.scratch_folder()}/{attempt}.{rank.helper or rank.rank}.json"
         own = attempt_variables(rank, self._supervision, attempt if RESTART_COUNT in rank.env else None, error_file)
         env = with_debugger({**self.inherited, **rank.env, **own, **variables})
-        command, chosen = RankCommand(rank, self.plan.binder, env), self._supervision.output.stdin_rank
-        has_stdin = rank is self.plan.ranks[0] if chosen is None else rank.local_rank == chosen and not rank.helper
-        try:
-            with self._output.pipes(rank, attempt, env) as pipes:
-                pid = await spawner.spawn(command, has_stdin, pipes)
-        except OSError as error:
-            text = f"cannot start {rank.name}: {error.strerror}"
-            raise LaunchError(text, remedy="start fewer, or see --ulimit") from error
-        self.all.append(worker := Worker(rank, pid, error_file))
-        self._tree.add(pid, partial(self._exited, worker))
-        self._hear(local.Started(rank.name, bool(rank.helper)))
+        return RankCommand(rank, self.plan.binder, env), error_file
 
     def _exited(self, worker: Worker, returncode: int, usage: resource.struct_rusage) -> None:
         worker.returncode, worker.ended, worker.peak_memory_bytes = returncode, time.time(), usage.ru_maxrss * 1024

@@ -22,7 +22,7 @@ def started(jobs, *steps, options=()):
 
 
 def test_after_success(jobs):
-    assert jobs.run(*TWO, RANK, "family") == 0
+    assert jobs.run(*TWO, "--grace", 1, RANK, "family") == 0
     assert not jobs.alive() and "left running" in read("err")
 
 
@@ -84,7 +84,7 @@ def test_children_that_ignore_term_are_killed_at_the_deadline(jobs):
 @needs.x86
 def test_on_a_kernel_without_pidfd(jobs):
     without = (sys.executable, ROOT / "tests/support/seccomp.py", "pidfd_open", "ENOSYS")
-    assert jobs.popen(*without, *BINDLAUNCH, RANK, "family").wait(PATIENCE_S) == 0
+    assert jobs.popen(*without, *BINDLAUNCH, "--grace", 1, RANK, "family").wait(PATIENCE_S) == 0
     assert not jobs.alive()
 
 

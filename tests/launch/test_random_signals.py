@@ -1,7 +1,6 @@
 """Random signals at random moments leave no hang, no survivor and no traceback of ours, in every kind of launch."""
 
 import contextlib
-import importlib.util
 import os
 import random
 import re
@@ -43,10 +42,8 @@ class Kind(NamedTuple):
 
 
 def kind_of(seed):
-    """Few are joined, since each of their helpers imports torch. The nodes of a followed target are never joined."""
     chance = random.Random(f"round {seed}")
-    joined = chance.random() < 0.04 and bool(importlib.util.find_spec("torch"))
-    return Kind(joined, chance.random() < 0.3, chance.random() < 0.2 and not joined, chance.random() < 0.3)
+    return Kind(*(chance.random() < share for share in (0.25, 0.3, 0.2, 0.3)))
 
 
 def command_lines(kind, chance):
@@ -55,8 +52,9 @@ def command_lines(kind, chance):
     target = (sys.executable, "tree.py") if kind.warm or kind.follow else ("sh", "tree.sh")
     words = [*BINDLAUNCH, "--grace", 0.1, *options, *(("--preload", "json") if kind.warm else ())]
     if kind.follow:
-        return [[*words, "--follow", "sh", "-c", WORKERS, "-", *target]]
-    words += ["--nproc-per-node", chance.randint(1, 6)]
+        words, target = [*words, "--follow"], ("sh", "-c", WORKERS, "-", *target)
+    else:
+        words += ["--nproc-per-node", chance.randint(1, 6)]
     if not kind.joined:
         return [[*words, *target]]
     words += ["--join", "on", "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", claim_port()]
