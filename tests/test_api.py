@@ -119,3 +119,13 @@ def test_a_large_plan_reaches_the_launcher_whatever_the_default_timeout():
         "print(bindlaunch.run(bindlaunch.make_plan(['true', *(str(n) * 50000 for n in range(15))])))"
     )
     assert output(call(sys.executable, "-c", code)) == "0\n"
+
+
+def test_a_warning_signal_reaches_the_ranks_and_spares_the_caller(jobs):
+    code = "import sys, bindlaunch; sys.exit(bindlaunch.run(bindlaunch.make_plan(sys.argv[1:])))"
+    caller = jobs.popen(sys.executable, "-c", code, RANK, "count=USR1", "ready", "wait=go")
+    wait_for_files("ready.*", 1)
+    caller.send_signal(signal.SIGUSR1)
+    wait_for(lambda: read("got.0"))
+    write("go", "")
+    assert (caller.wait(PATIENCE_S), read("got.0")) == (0, "USR1\n")

@@ -139,7 +139,8 @@ class Workers:
         # A wrapper may have sent standard error to standard output.
         errors = [(read_error(tail.decode(errors="replace"), exception), tail) for tail in tails or [b""]]
         error, tail = next((each for each in errors if each[0].role != "none"), errors[0])
-        mask = partial(masked_text, secrets=self.secrets)
+        rank = worker.rank
+        mask = partial(masked_text, secrets={*self.secrets, *secret_values(rank.env, rank.own, rank.argv)})
         return ending._replace(
             exception=exception and mask(exception),
             last_lines=[mask(line) for line in last_lines(tail, KEPT_LINES)],
@@ -148,9 +149,9 @@ class Workers:
 
     @cached_property
     def secrets(self) -> tuple[str, ...]:
-        ranks = self.plan.ranks[:1] + self.plan.ranks[-1:]
-        found = (secret_values({**self.inherited, **rank.env}, rank.own, rank.argv) for rank in ranks)
-        return tuple({secret for secrets in found for secret in secrets})
+        """Those of the first rank. Another's may differ where a placeholder was filled in."""
+        first = self.plan.ranks[0]
+        return secret_values({**self.inherited, **first.env}, first.own, first.argv)
 
     def scratch_folder(self) -> str:
         """Return a private folder that lasts as long as the job, or nothing if there can be none."""

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support.running import (
     BINDLAUNCH,
+    PATIENCE_S,
     RANK,
     call,
     lines,
@@ -201,3 +202,13 @@ def test_a_dot_stages_what_the_folder_holds(pattern, copy):
     for _ in range(2):
         output(run(*FOLDERS, "--stage", pattern, "sh", "-c", f"cat {copy}"))
     assert read("LOG1/log.txt") == "found" and not os.path.exists("LOG1/LOG0")
+
+
+def test_a_copy_that_hangs_delays_no_signal(jobs):
+    os.mkdir("LOG0")
+    os.mkfifo("LOG0/.bindlaunch-staged")  # reading it blocks, as on a file system that has stopped
+    launcher = jobs.start("--grace", "1h", *FOLDERS, "--stage", write("train.py", ""), "touch", "ran")
+    wait_for(lambda: any("pipe_read" in read(f"/proc/{each.pid}/wchan") for each in jobs.alive()))
+    launcher.terminate()
+    assert (launcher.wait(PATIENCE_S), read("err")) == (143, "bindlaunch: stopping on SIGTERM\n")
+    assert not os.path.exists("LOG0/ran")

@@ -50,6 +50,8 @@ def test_colours_reach_the_terminal_and_stay_out_of_the_report(terminal):
 @pytest.mark.parametrize(
     ("options", "redirection", "kinds"),
     [
+        ("", "", ["terminal terminal"] * 2),
+        ("", "> file", ["pipe terminal"] * 2),
         ("--label", "> file", ["pipe terminal"] * 2),
         ("--label", "2>&1 | cat", ["pipe pipe"] * 2),
         ("--local-ranks-filter 1", "", ["pipe pipe", "terminal terminal"]),
@@ -59,6 +61,15 @@ def test_only_what_is_shown_on_a_terminal_is_written_to_one(terminal, options, r
     write("kinds.sh", KINDS)
     terminal.type(f"bindlaunch {TWO} {options} sh kinds.sh {redirection}\n")
     assert (terminal.status(), [read(f"kinds.{rank}").strip() for rank in (0, 1)]) == (0, kinds)
+
+
+def test_with_no_option_a_prompt_is_shown_before_its_line_ends_and_the_answer_arrives(terminal):
+    write("ask.py", "import sys; print('\\r 50%', end='', file=sys.stderr); print('got', input(' name? '))")
+    terminal.type("bindlaunch ask.py\n")
+    terminal.expect(r"\r 50% name\? $")
+    terminal.type("Ada\n")
+    terminal.expect("Ada\r\ngot Ada\r\n")
+    assert terminal.status() == 0
 
 
 def test_nothing_written_to_a_terminal_just_before_the_end_is_lost(terminal):

@@ -1,12 +1,9 @@
 """Where each stream of each rank goes: the console, files, or both."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
-from bindlaunch.options.supervision import RANK_LOG, STDERR, STDOUT, Supervision
+from bindlaunch.options.supervision import RANK_LOG, STDERR, STDOUT, Streams, Supervision
 from bindlaunch.policies.plan import Plan, RankPlan
 
 STREAM_NAMES = {STDOUT: "stdout", STDERR: "stderr"}
@@ -20,14 +17,14 @@ class Route(NamedTuple):
 
 
 class Routes:
-    def __init__(self, plan: Plan, supervision: Supervision, run_folder: str | None) -> None:
+    def __init__(self, plan: Plan, supervision: Supervision, run_folder: Optional[str]) -> None:
         self._plan, self._supervision, self._run_folder = plan, supervision, run_folder
         self._host = os.uname().nodename
 
-    def attempt_folder(self, attempt: int) -> str | None:
+    def attempt_folder(self, attempt: int) -> Optional[str]:
         return self._run_folder and os.path.join(self._run_folder, f"attempt_{attempt}")
 
-    def log_folder(self, rank: RankPlan, attempt: int) -> str | None:
+    def log_folder(self, rank: RankPlan, attempt: int) -> Optional[str]:
         folder = self.attempt_folder(attempt)
         return folder and os.path.join(folder, rank.helper or str(rank.local_rank))
 
@@ -64,5 +61,5 @@ class Routes:
         )
 
 
-def _selects(choice: Mapping[int | None, int] | None, rank: RankPlan, stream: int) -> bool:
+def _selects(choice: Optional[Streams], rank: RankPlan, stream: int) -> bool:
     return choice is not None and bool(choice.get(rank.local_rank, choice.get(None, 0)) & stream)
