@@ -18,7 +18,7 @@ from bindlaunch.system.family import Family, Member, all_pids, read_member
 
 LOOK_S = 0.2  # a process is judged at the second look, so within twice this
 FULL_LOOK_S = 5.0  # for what shows without a birth: a child that has grown, or has widened its mask
-YOUNG_S = 1.0  # for so long after a birth, a rank is judged at every look
+DOUBT_S = 30.0  # a spawned loader imports for a while, before it has a name or its trainer a batch
 MOST_TRIED_PIDS = 100
 
 
@@ -26,6 +26,8 @@ class Judged(NamedTuple):
     family: Family
     time: float
     moved: frozenset[int] = frozenset()
+    last_birth: float = 0
+    is_settled: bool = False
 
 
 class Descendants:
@@ -70,7 +72,6 @@ class Shield(Observer):
     def __init__(self, context: Context) -> None:
         self._context, self._descendants = context, Descendants()
         self._judged: dict[int, Judged] = {}
-        self._young_until: dict[int, float] = {}
         self._full_look = 0.0
         self._has_complained = False
 
@@ -88,15 +89,14 @@ class Shield(Observer):
         is_full = now >= self._full_look
         self._full_look = now + FULL_LOOK_S if is_full else self._full_look
         born = self._descendants.born(is_full)
-        if born or is_full or self._young_until:
+        if born or is_full or not all(judged.is_settled for judged in self._judged.values()):
             ranks = self._ranks()
             roots = set(ranks)
-            changed = {self._descendants.rank_of(member.pid, roots) for member in born} | roots - self._judged.keys()
-            self._young_until.update(dict.fromkeys(changed, now + YOUNG_S))
-            self._young_until = {pid: end for pid, end in self._young_until.items() if pid in roots and end > now}
+            grown = {self._descendants.rank_of(member.pid, roots) for member in born}
             self._judged = {pid: judged for pid, judged in self._judged.items() if pid in roots}
-            for pid in roots if is_full else set(self._young_until):
-                self._judge(pid, ranks[pid], roots, now)
+            for pid, rank in ranks.items():
+                if is_full or pid in grown or pid not in self._judged or not self._judged[pid].is_settled:
+                    self._judge(pid, rank, roots, now)
         self._context.loop.call_later(self._look, LOOK_S)
 
     def _ranks(self) -> dict[int, RankPlan]:
@@ -106,7 +106,7 @@ class Shield(Observer):
 
     def _judge(self, root: int, rank: RankPlan, roots: set[int], now: float) -> None:
         family = self._descendants.family(root, roots)
-        earlier, then, moved = self._judged.get(root) or Judged(Family(root, {}), now)
+        earlier, then, moved, last_birth, _ = self._judged.get(root) or Judged(Family(root, {}), now)
         background = family.background(earlier, now - then, moved)
         others = set(rank.cpus).difference(rank.shielded)
         for pid in background:
@@ -114,9 +114,9 @@ class Shield(Observer):
         # One that was taken for a helper has turned out to be the trainer.
         for pid in (moved & family.members.keys()) - background:
             self._move(pid, set(rank.cpus), within=False)
-        if len(background) == len(family.members) - 1:
-            self._young_until.pop(root, None)
-        self._judged[root] = Judged(family, now, frozenset(background))
+        last_birth = last_birth if family.members.keys() <= earlier.members.keys() else now
+        is_open = now < last_birth + DOUBT_S and any(map(family.is_in_doubt, family.members.keys() - background))
+        self._judged[root] = Judged(family, now, frozenset(background), last_birth, not is_open)
 
     def _move(self, pid: int, cpus: set[int], within: bool) -> None:
         """With `within`, a process that has chosen some of these CPUs keeps its choice."""

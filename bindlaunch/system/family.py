@@ -83,11 +83,17 @@ class Family:
 
     def _helpers_of_idle(self, parent: Member, children: list[Member], known: Collection[int]) -> list[Member]:
         """An idle Python is a trainer that waits, or a wrapper. A wrapper is small, and seldom forks itself."""
-        small = [
-            child for child in children if max(each.pages for each in self._from(child)) < MUCH_LARGER * parent.pages
-        ]
+        small = [child for child in children if self._is_small(child, parent)]
         has_forks = any(child.is_fork and child.pid not in self._children for child in small)
         return [child for child in small if has_forks or (child.pid in known and not child.is_fork)]
+
+    def is_in_doubt(self, pid: int) -> bool:
+        """Say whether a process that is not background would become so if its parent went to work."""
+        parent = self.members.get(self.members[pid].parent)
+        return parent is not None and self._is_small(self.members[pid], parent) and _is_python(parent.pid)
+
+    def _is_small(self, child: Member, parent: Member) -> bool:
+        return max(each.pages for each in self._from(child)) < MUCH_LARGER * parent.pages
 
 
 def _is_python(pid: int) -> bool:

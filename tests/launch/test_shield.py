@@ -149,3 +149,33 @@ def test_a_thread_is_no_member():
     with ThreadPoolExecutor() as pool:
         assert pool.submit(lambda: family.read_member(threading.get_native_id())).result() is None
     assert family.read_member(os.getpid()).parent == os.getppid()
+
+
+LOADING = """
+    import os, sys, time, torch
+
+    class Masks(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            limit = time.monotonic() + 30
+            while len(os.sched_getaffinity(0)) == self.cpus and time.monotonic() < limit:
+                time.sleep(0.01)
+            yield sorted(os.sched_getaffinity(0))
+
+    def train(_):
+        masks = Masks()
+        masks.cpus = len(os.sched_getaffinity(0))
+        for method in ("fork", "fork", "spawn", "forkserver"):
+            for mask in torch.utils.data.DataLoader(masks, None, num_workers=1, multiprocessing_context=method):
+                print("child", mask, "main", sorted(os.sched_getaffinity(0)), flush=True)
+
+    if __name__ == "__main__":
+        torch.multiprocessing.spawn(train) if sys.argv[1:] else train(0)
+"""
+
+
+@needs.two_cpus
+@needs.module("torch")
+@pytest.mark.long
+@pytest.mark.parametrize("how", [(), ("spawned",)])
+def test_a_data_loaders_workers_are_moved_however_they_and_the_trainer_start(how):
+    assert lines(run(*SHIELD, write("t.py", LOADING), *how)) == [expected()] * 4
