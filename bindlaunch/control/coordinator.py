@@ -219,7 +219,7 @@ class Coordinator:
             if not attempt.starting:
                 attempt.clock.start(self._now)
         elif isinstance(event, events.Progress):
-            attempt.clock.hear(event, self._now)
+            attempt.clock.hear(node.id, event, self._now)
         elif isinstance(event, events.Stacks):
             if node.id in attempt.looking:
                 attempt.views += event.views

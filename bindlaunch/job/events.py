@@ -96,9 +96,16 @@ class Running(NamedTuple):
 
 
 class Progress(NamedTuple):
-    idle_s: float = 0.0  # how long ago it was
-    has_begun: bool = True  # else the ranks only wait for us: at a prompt, after Ctrl-Z, or for a slow reader
-    step: Optional[int] = None  # the latest that the ranks have printed
+    """All that a node has seen of its ranks' progress in this attempt. The times are seconds before now."""
+
+    idle_s: float = 0.0
+    has_begun: bool = True  # the ranks have shown progress in their output
+    step: Optional[int] = None  # the latest that they have printed
+    step_s: float = 0.0
+    first_step: Optional[int] = None
+    first_step_s: float = 0.0
+    stride: int = 1  # the fewest steps between two printed ones
+    total_steps: Optional[int] = None  # of the bar that they were read from
 
 
 class Failed(NamedTuple):
@@ -190,6 +197,8 @@ class Pace(NamedTuple):
     first_step_at: Optional[float] = None
     last_step: Optional[int] = None
     last_step_at: Optional[float] = None
+    total_steps: Optional[int] = None  # of the bar that they were read from; steps of unequal bars do not compare
+    stride: int = 1  # the fewest steps between two printed ones
 
 
 class AttemptEnded(NamedTuple):

@@ -100,7 +100,7 @@ class JournalWriter:
         self._start = now, "", start
         self._is_on = bool(context.spec.journal) or os.environ.get("BINDLAUNCH_HISTORY", "").lower() != "off"
         self._unwritten: list[tuple[float, str, Record]] = []
-        self._progress: list[tuple[float, str, Record]] = []  # the latest, which is kept only now and then
+        self._progress: dict[str, tuple[float, str, Record]] = {}  # each node's latest, kept only now and then
         self._next_progress, self._attempt_started, self._has_step = 0.0, now, False
         self._size, self._obstacle = 0, ""
         self._writer, self._writer_started = 0, NEVER
@@ -111,15 +111,18 @@ class JournalWriter:
             return
         if isinstance(record, events.Start):
             self._next_progress, self._attempt_started, self._has_step = 0.0, now, False
+        entries = [(now, sender, record)]
         if isinstance(record, events.Progress):
+            self._progress.pop(sender, None)
             if now < self._next_progress and (self._has_step or record.step is None):
-                self._progress = [(now, sender, record)]
+                self._progress[sender] = entries[0]
                 return
             self._next_progress = now + max(PROGRESS_EVERY_S, PROGRESS_SHARE * (now - self._attempt_started))
-            self._progress, self._has_step = [], self._has_step or record.step is not None
+            self._has_step |= record.step is not None
+        else:
+            entries, self._progress = [*self._progress.values(), *entries], {}
         if len(self._unwritten) < MOST_UNWRITTEN or isinstance(record, JobEnded):
-            self._unwritten += [*self._progress, (now, sender, record)]
-        self._progress = []
+            self._unwritten += entries
         self._loop.call_later(self._write_soon, WRITE_AFTER_S)
 
     async def close(self, status: int) -> None:

@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from bindlaunch import processes
-from bindlaunch.control.pace import sample_every_s
-from bindlaunch.job.events import JobEnded
+from bindlaunch.job.events import JobEnded, Running
+from bindlaunch.job.local import Action
 from bindlaunch.job.spec import JobSpec
 from bindlaunch.launch.agent import Agent, Link
 from bindlaunch.launch.coordination import LocalLink
-from bindlaunch.launch.observer import Context, Observer
+from bindlaunch.launch.observer import Context, Observer, Seen
 from bindlaunch.launch.spawn import Spawner
 from bindlaunch.launch.stacks.observer import StackObserver
 from bindlaunch.launch.tree import kill_now
@@ -25,6 +25,8 @@ from bindlaunch.system.limits import lowering_calls
 
 if TYPE_CHECKING:
     from bindlaunch.launch.warm.parents import Parent
+
+WATCH_AFTER_S = 0.25
 
 
 def run_job(
@@ -59,6 +61,7 @@ def _link(context: Context) -> Link:
 def _observers(context: Context) -> Iterator[Observer]:
     """Each is imported only by the jobs that need it."""
     spec = context.spec
+    yield LateProgress(context)  # first, so that no rank is aborted for its stack while it saves
     yield StackObserver(context)
     if spec.run_folder:
         from bindlaunch.launch.record import RunRecord
@@ -68,10 +71,6 @@ def _observers(context: Context) -> Iterator[Observer]:
         from bindlaunch.launch.folders import RankFolders
 
         yield RankFolders(context)
-    if every_s := sample_every_s(spec.rules):
-        from bindlaunch.launch.progress import ProgressObserver
-
-        yield ProgressObserver(context, every_s)
     if spec.plan.following:
         from bindlaunch.launch.follow.follower import Follower
 
@@ -80,3 +79,28 @@ def _observers(context: Context) -> Iterator[Observer]:
         from bindlaunch.launch.shield import Shield
 
         yield Shield(context)
+
+
+class LateProgress(Observer):
+    """Loads the observer of progress once the job has run for a moment, unless an option depends on it."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._observer, supervision = context, Observer(), context.spec.supervision
+        self._is_late = not (supervision.progress or supervision.shortest_silence_s or supervision.restarts)
+        if not self._is_late:
+            self._load()
+
+    def see(self, record: Seen) -> None:
+        if self._is_late and isinstance(record, Running):
+            self._is_late = False
+            self._context.loop.call_later(lambda: self._load().see(record), WATCH_AFTER_S)
+        self._observer.see(record)
+
+    async def before(self, action: Action) -> None:
+        await self._observer.before(action)
+
+    def _load(self) -> Observer:
+        from bindlaunch.launch.progress.observer import ProgressObserver
+
+        self._observer = ProgressObserver(self._context)
+        return self._observer

@@ -79,9 +79,10 @@ def settled_supervision(supervision: Supervision, env: Mapping[str, str]) -> Sup
         raise InputError(
             "--duplicate-stdout-filters and its twin search the ranks' logs", remedy="add --log-dir or --tee 3"
         )
-    if supervision.progress and not supervision.shortest_silence_s:
+    if supervision.progress and not (supervision.shortest_silence_s or "step" in supervision.progress.groupindex):
         raise InputError(
-            "--progress says which lines reset the clock of --hang-timeout", remedy="add --hang-timeout 10m"
+            "--progress says which lines reset the clock of --hang-timeout",
+            remedy=r"add --hang-timeout 10m, or name the step's number, as in 'step (?P<step>\d+)'",
         )
     grace = _inherited_grace(env) if supervision.grace is None else supervision.grace
     return supervision._replace(grace=grace, output=output)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from bindlaunch.job.codec import decode
+from bindlaunch.job.events import AttemptEnded
 from tests.support.running import read, refusal, run, write
 
 WARNINGS = "while echo warning; do sleep 0.05; done"
@@ -40,3 +42,29 @@ def test_a_sweeps_trials_are_watched_too(tmp_path):
     assert run("sweep", write("g.yaml", grid)).returncode
     (log,) = tmp_path.glob("g.sweep/*/attempt-1.log")
     assert "matches --progress for 0.3 s (--start-timeout)" in read(log)
+
+
+def paces(tmp_path, *words):
+    run(*words, env={"BINDLAUNCH_HISTORY": str(tmp_path / "history")})
+    lines = (
+        line for path in tmp_path.glob("history/**/*") if path.is_file() for line in path.read_bytes().splitlines()
+    )
+    return [decode(line, AttemptEnded).pace for line in lines if b'"type":"AttemptEnded"' in line]
+
+
+def test_each_attempt_has_its_steps_and_their_times(tmp_path):
+    script = "n=$TORCHELASTIC_RESTART_COUNT; echo step ${n}1; sleep 0.3; echo step ${n}2; exit $((1 - n))"
+    first, second = paces(tmp_path, "--progress", r"step (?P<step>\d+)", "--max-restarts", 1, "sh", "-c", script)
+    assert [(each.first_step, each.last_step) for each in (first, second)] == [(1, 2), (11, 12)]
+    assert first.first_step_at < first.last_step_at < second.first_step_at
+
+
+def test_steps_are_known_with_no_option(tmp_path):
+    (pace,) = paces(tmp_path, "sh", "-c", 'for n in 5 10; do echo " iteration $n/ 99 |"; sleep 0.5; done')
+    assert (pace.first_step, pace.last_step) == (5, 10)
+
+
+def test_a_costly_pattern_is_named_and_the_time_limit_still_holds():
+    script = "echo one two three four five six seven eight nine and then ten words; sleep 1000"
+    done = run("--timeout", 1, "--hang-timeout", 60, "--progress", r"(\w+ ?)+: loss", "sh", "-c", script)
+    assert done.returncode == 124 and "is too costly" in done.stderr and "--timeout of 1 s" in done.stderr

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from bindlaunch.launch.output.text import plain_lines
+from bindlaunch.launch.output.text import last_lines
 from tests.support import needs
 from tests.support.running import PATIENCE_S, read, wait_for, wait_for_files, write
 
@@ -126,7 +126,7 @@ def test_a_bar_too_fast_for_memory_is_shown_and_binary_data_is_no_bar(jobs):
 
 def test_plain_lines_are_what_a_terminal_would_be_left_with():
     drawn = b"\x1b[1;31mError\x1b[0m: \xff\r\n\n\r 1%\r99%\r   \r\n\x1b]8;;file:///a\x1b\\link\x1b]8;;\x1b\\"
-    assert plain_lines(drawn) == ["Error: \ufffd", "99%", "link"]
+    assert last_lines(drawn) == ["Error: \ufffd", "99%", "link"]
 
 
 @pytest.mark.parametrize(("options", "label"), [("--label", 4), ("", 0)])

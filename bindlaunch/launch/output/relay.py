@@ -35,7 +35,7 @@ class Output:
         self._loop, self._supervision, self._console = loop, spec.supervision, Console(loop, self.say)
         self._is_verbatim = not (spec.supervision.wants_lines or plan.ranks[0].folder)
         self.routes = Routes(plan, spec.supervision, spec.run_folder)
-        self.on_lines: Callable[[list[str]], None] | None = None  # for the ranks that start from now on
+        self._listener: Callable[[str, int, bytes, float], None] | None = None
         self._streams: dict[str, dict[int, Stream]] = {}  # by the rank's name
         self._attempt, self._has_ended = 0, False
         self._time_limit = time.monotonic() + (spec.supervision.timeout or NEVER)
@@ -90,11 +90,23 @@ class Output:
                 elif channel := self._open_channel(console):
                     source, ends[number] = channel
                     files = [logs[path] for path in route.paths]
-                    streams[number] = Stream(self._loop, source, console, files, self.on_lines)
+                    streams[number] = Stream(self._loop, source, console, files, partial(self._pass, rank.name, number))
             yield ends
         finally:
             for end in set(ends.values()):
                 os.close(end)
+
+    def listen(self, listener: Callable[[str, int, bytes, float], None]) -> None:
+        """Give it each piece of output, with the rank's name, the stream and the time. It gets the tails at once."""
+        self._listener = listener
+        for name, streams in self._streams.items():
+            for stream, number in {stream: number for number, stream in reversed(streams.items())}.items():
+                if stream.tail:
+                    listener(name, number, bytes(stream.tail), stream.last_read)
+
+    def _pass(self, rank: str, stream: int, data: bytes, now: float) -> None:
+        if self._listener:
+            self._listener(rank, stream, data, now)
 
     def _way_to(self, sink: Sink, label: bytes) -> Lines | Verbatim:
         if self._is_verbatim:

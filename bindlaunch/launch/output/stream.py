@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING
 
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.console import Verbatim
-from bindlaunch.launch.output.text import TAIL_BYTES, plain_lines
+from bindlaunch.launch.output.text import TAIL_BYTES
 
 if TYPE_CHECKING:
     from bindlaunch.launch.output.lines import Lines
 
 READ_BYTES = 1 << 16
-LONGEST_LINE_BYTES = 1 << 12  # of which a listener sees the start again
 LAST_READS = 64  # a pseudo-terminal gives 4 KiB at a time
 
 
@@ -53,7 +52,7 @@ class Stream:
         descriptor: int,
         console: Lines | Verbatim | None,
         logs: list[LogFile],
-        listener: Callable[[list[str]], None] | None,
+        listener: Callable[[bytes, float], None],
     ) -> None:
         self._loop, self._listener = loop, listener
         self.descriptor: int | None = descriptor
@@ -111,7 +110,6 @@ class Stream:
         return bool(data)
 
     def _take(self, data: bytes) -> None:
-        begun = self.tail[max(self.tail.rfind(b"\n"), self.tail.rfind(b"\r")) + 1 :] if self._listener else b""
         self.last_read = time.monotonic()
         self.tail += data
         del self.tail[:-TAIL_BYTES]
@@ -119,8 +117,7 @@ class Stream:
             log.write(data)
         if self.console and not self.console.sink.reader_is_gone:
             self.console.add(data)
-        if self._listener:
-            self._listener(plain_lines(bytes(begun[-LONGEST_LINE_BYTES:]) + data))
+        self._listener(data, self.last_read)
 
     def _close(self) -> None:
         if self.descriptor is not None:

@@ -21,9 +21,10 @@ def latest_state(line: bytes) -> bytes:
     return next((state.rstrip() for state in reversed(states) if state.strip()), b"")
 
 
-def plain_lines(data: bytes) -> list[str]:
-    """Return the lines that are not blank, each in its latest state."""
-    return [state.decode(errors="replace") for state in map(latest_state, data.split(b"\n")) if state]
+def plain_states(data: bytes) -> list[str]:
+    """Return the lines that are not blank, each in all its states."""
+    states = re.sub(_CONTROLS, b"", data).decode(errors="replace").replace("\r", "\n").split("\n")
+    return list(filter(None, map(str.rstrip, states)))
 
 
 def last_lines(data: bytes, count: int = KEPT_LINES) -> list[str]:

@@ -1,0 +1,1 @@
+"""Watch whether the ranks make progress, for the hang clock and the account of time."""
