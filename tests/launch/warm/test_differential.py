@@ -108,8 +108,8 @@ def test_more_generated_scripts_and_their_second_runs(seed):
 def test_a_library_whose_import_could_come_out_otherwise_is_left_to_the_ranks():
     unsafe = {name: reason for name, (_, reason) in LIBRARIES.items() if reason}
     statements = ["random.seed(0)", *map(use, [*unsafe, "plain"]), "seen += [random.random()]"]
-    status, is_warm, said = compare([], statements, ",".join(["plain", *unsafe]), ("--rank-dir", "r{rank}"))
-    assert status == 0 and is_warm and "of plain\n" in said
+    status, is_warm, said = compare([], statements, ",".join(["plain", "loud", *unsafe]), ("--rank-dir", "r{rank}"))
+    assert status == 0 and is_warm and "of loud, plain\n" in said
     assert [name for name, reason in unsafe.items() if f" {name} is left to the ranks: it {reason}" not in said] == []
 
 

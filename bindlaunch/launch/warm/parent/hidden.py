@@ -62,14 +62,16 @@ class Library:
         self.name, self.is_asked_for, self._watch = name, is_asked_for, watch
         self._path, self._cpus, self._filters = sys.path[:], len(os.sched_getaffinity(0)), list(warnings.filters)
         self._env, self._public, known = dict(os.environ), _PublicFunctions(), set(sys.modules)
-        handlers: list[tuple[Any, ...]] = []
+        self._handlers: list[tuple[Any, ...]] = []
         register, ends = atexit.register, [os.fstat(stream).st_size for stream in (1, 2)]
 
-        def noting(function: Any, /, *arguments: object, **keywords: object) -> Any:
-            handlers.append((function, arguments, keywords))
-            return register(function, *arguments, **keywords)
+        def register_later(function: Any, /, *arguments: object, **keywords: object) -> Any:
+            if atexit.register is register or not is_installed(sys._getframe(1).f_code.co_filename):
+                return register(function, *arguments, **keywords)  # the standard library is not hidden
+            self._handlers.append((function, arguments, keywords))
+            return function
 
-        atexit.register = noting
+        atexit.register = register_later
         watch.load(name)
         if name in LISTED and "numpy" in sys.modules:
             watch.load("numpy.random")  # which NumPy puts off
@@ -85,7 +87,6 @@ class Library:
             for name, module in sys.modules.items()
             if name not in known and is_installed(watch.origins.get(package := name.partition(".")[0], _file(package)))
         }
-        self._handlers = [each for each in handlers if getattr(each[0], "__module__", "") in self.modules]
 
     def hide(self) -> None:
         """Call this on the last one first."""
@@ -93,8 +94,6 @@ class Library:
             sys.modules.pop(name, None)
         _set_variables({name: self._env.get(name) for name in self._sets})
         _set_filters(self._filters)
-        for function, _, _ in self._handlers:
-            atexit.unregister(function)
 
     def difference(self) -> str:
         """Say why an import would now come out otherwise, if it would."""

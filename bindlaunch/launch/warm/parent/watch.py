@@ -8,6 +8,7 @@ import random
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partialmethod
 from importlib.machinery import ExtensionFileLoader, PathFinder
 from types import FrameType
 from typing import Any, NoReturn
@@ -52,12 +53,10 @@ class Watch:
         self._listing: tuple[FrameType, int] | None = None
 
     def load(self, name: str, attributes: Sequence[str] = ()) -> None:
-        held, env = _held(), dict(os.environ)
+        held = _held()
         try:
             with self._watching():
                 __import__(name, fromlist=attributes)
-            for variable, _ in os.environ.items() ^ env.items():
-                self._on_use(variable)
         except BaseException as error:
             self._reason = self._reason or f"fails with {type(error).__name__}"
         changes = [what for what, state in _held().items() if state != held.get(what)]
@@ -71,17 +70,17 @@ class Watch:
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         kind: Any = type(os.environ)
-        get, names, main = kind.__getitem__, kind.__iter__, vars(sys.modules["__main__"])
+        real = {name: vars(kind)[name] for name in ("__getitem__", "__setitem__", "__delitem__", "__iter__")}
+        main = vars(sys.modules["__main__"])
 
-        def watched_get(env: object, name: str) -> object:
-            # Listed libraries go through all variables only to start a program, or for those of READ_AT_LOAD.
-            if self._calls or _caller() != self._listing:
-                self._on_use(os.fsdecode(name))
-            return get(env, name)
-
-        def watched_names(env: object) -> object:
-            self._listing = _caller()
-            return self._refuse("reads all variables") if self._calls else names(env)
+        def watched(env: object, method: str, *arguments: Any) -> object:
+            if method == "__iter__" and self._calls:
+                self._refuse("reads all variables")
+            elif method == "__iter__":  # a listed library does so only to start a program, or for those of READ_AT_LOAD
+                self._listing = _caller()
+            elif self._calls or _caller() != self._listing:
+                self._on_use(os.fsdecode(arguments[0]))
+            return real[method](env, *arguments)
 
         def watched_attribute(owner: str, name: str) -> NoReturn:
             if name in removed or (owner == "__main__" and self._calls):
@@ -91,7 +90,8 @@ class Watch:
         removed = {name: vars(sys).pop(name) for name in ("argv", "orig_argv") if hasattr(sys, name)}
         vars(sys)["__getattr__"] = lambda name: watched_attribute("sys", name)
         main["__getattr__"] = lambda name: watched_attribute("__main__", name)
-        kind.__getitem__, kind.__iter__ = watched_get, watched_names
+        for name in real:
+            setattr(kind, name, partialmethod(watched, name))
         sys.meta_path.insert(0, self)
         sys.setprofile(self._on_call if self._calls else None)
         try:
@@ -99,7 +99,8 @@ class Watch:
         finally:
             sys.setprofile(None)
             sys.meta_path.remove(self)
-            kind.__getitem__, kind.__iter__ = get, names
+            for name, method in real.items():
+                setattr(kind, name, method)
             del main["__getattr__"], vars(sys)["__getattr__"]
             vars(sys).update(removed)
 
