@@ -15,6 +15,7 @@ COMMANDS = {
     "topo": ("machine", "show the machine"),
     "capture": ("machine", "save the machine for --topology and for bug reports"),
     "why": ("why", "show what a job is doing, or why it ended"),
+    "history": ("history", "list your jobs"),
     "check": ("check", "audit running ranks"),
     "doctor": ("doctor", "check a node before a job"),
     "survey": ("survey", "compare the nodes of a job"),

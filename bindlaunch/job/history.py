@@ -32,12 +32,15 @@ class Journal(NamedTuple):
     started: float
     end: JobEnded | None
     written: float  # the time of the end, or else of the last write
+    is_over: bool = False  # known to be, with or without an end
 
     @property
     def state(self) -> str:
         """Without an end, a job runs as long as its supervisor does. On another host, only its writes show that."""
         if self.end:
             return self.end.state
+        if self.is_over:
+            return "stopped"
         if self.start.host != os.uname().nodename:
             return "running" if time.time() < self.written + GONE_AFTER_S else "stopped"
         return "running" if is_alive(*self.start.supervisor) else "stopped"
@@ -52,7 +55,7 @@ class Contents(NamedTuple):
     endings: Sequence[Ending]  # of the last attempt, as are the views
     views: Sequence[RankView]
     progress: Sequence[float]  # when there was any
-    stalls: Sequence[tuple[float, events.Stall]]
+    stalls: Sequence[tuple[float, events.Stall]]  # each with the time at which it was reported
 
 
 def is_alive(pid: int, start_ticks: int) -> bool:
@@ -79,7 +82,11 @@ def journals() -> list[Journal]:
         return []
     with userfile.os_errors(f"cannot read the history {folder}"):
         paths = journal.paths(folder) if os.path.exists(folder) else []
-    return sorted(_readable(paths), key=lambda each: -each.started)
+    found, latest = [], dict[str, int]()
+    for each in sorted(_readable(paths), key=lambda each: -each.started):
+        job, number = each.start.slurm_job, each.start.round
+        found.append(each._replace(is_over=bool(job and number < latest.setdefault(job, number))))
+    return found
 
 
 def find(job_id: str) -> Journal | None:

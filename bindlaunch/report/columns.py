@@ -1,7 +1,8 @@
-"""Plain tables. Nothing is cut or wrapped, so that they can be searched and pasted into a report."""
+"""Plain tables. They wrap nothing, so that they can be searched and pasted into a report."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 
 
@@ -18,3 +19,18 @@ def printable(text: str) -> str:
 
 def size(byte_count: int) -> str:
     return f"{byte_count / (1 << 30):.0f} GiB" if byte_count >= 4 << 30 else f"{byte_count / (1 << 20):.0f} MiB"
+
+
+def cut(text: str, width: int = 100) -> str:
+    return text if len(text) <= width else text[: width - 3] + "..."
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def moment(seconds: float) -> str:
+    """Return the local time. A damaged file may give one that the calendar lacks."""
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(min(max(seconds, 0), 1 << 37)))

@@ -8,12 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bindlaunch.control.verdict import gist, judge
-from bindlaunch.inspect.why.account import Account, Attempt, merged
-from bindlaunch.inspect.why.flight import recorded_cause
-from bindlaunch.inspect.why.nodes import read_job
+from bindlaunch.inspect.why.account import Account, Period, merged
+from bindlaunch.inspect.why.finding import accounts
+from bindlaunch.inspect.why.logs import recorded_causes
 from bindlaunch.inspect.why.rendering import as_json, as_text
 from bindlaunch.inspect.why.slurm import labelled_accounts
 from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.codec import plain
 from bindlaunch.job.stacks import to_json
 from bindlaunch.launch.flight import _read_once
 from bindlaunch.launch.output.text import KEPT_LINES, LINE_WIDTH, last_lines, recorded_exception
@@ -48,7 +49,7 @@ RECORD = {
     "attempts": [ATTEMPT],
     "plan": {"ranks": [{"rank": 0, "argv": ["python"], "env": {"WORLD_SIZE": "4"}}]},
 }
-ACCOUNT = Account("pid 7", "n", ["python"], "running", None, [Attempt("running", None, CAUSE)], ENDINGS, VIEWS, [])
+ACCOUNT = Account("pid 7", "n", ["python"], "running", None, [Period("running", None, [CAUSE])], ENDINGS, VIEWS, [])
 ENTRY = {"process_group": ["0", "x"], "collective_seq_id": 1, "profiling_name": "nccl:all_reduce", "state": "started"}
 SAID = ["\n".join(lines) for lines in (traceback(GLOO), [*traceback(BAD), HANDLING, *traceback(GLOO)], traceback(BAD))]
 
@@ -70,7 +71,7 @@ def test_run_records(text):
         Path(name).mkdir(exist_ok=True)
         Path(name, "run.json").write_bytes(encoded(content))
     with result_or_refusal():
-        shown(read_job("a/run.json", 0))
+        shown(accounts("a/run.json", 0)[0])
 
 
 @FEWER
@@ -80,15 +81,15 @@ def test_flight_recorder_dumps(content, length):
     Path("f1").write_bytes(pickle.dumps(content)[:length])
     _read_once.cache_clear()  # the examples may follow each other within a tick of the clock
     notes = []
-    cause = recorded_cause(["f0", "f1"], ENDINGS, notes)
+    cause = next(iter(recorded_causes(["f0", "f1"], ENDINGS, notes)), None)
     assert cause.rank == 1 and "left out" in notes[0] if notes else cause is None or cause.rank in (0, 1)
 
 
 @FEWER
-@given(damaged("7|CANCELLED by 1000|2|/a"), damaged("0: " + json.dumps([ACCOUNT])))
+@given(damaged("7|CANCELLED by 1000|2|/a"), damaged("0: " + json.dumps([plain(ACCOUNT)])))
 def test_what_slurm_prints(listing, answer):
     assert all(each.number.isdigit() and each.state.isupper() for each in listed_jobs(listing.split("\n")))
-    shown(merged(labelled_accounts([answer, "sound: " + json.dumps([ACCOUNT])]), "job"))
+    shown(merged(labelled_accounts([answer, "sound: " + json.dumps([plain(ACCOUNT)])]), "job"))
 
 
 @FEWER

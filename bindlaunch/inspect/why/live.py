@@ -13,13 +13,15 @@ from collections.abc import Iterator, Sequence
 
 from bindlaunch import processes
 from bindlaunch.errors import InputError
-from bindlaunch.inspect.why.account import Account, Attempt, weigh
-from bindlaunch.inspect.why.flight import dumps_between, recorded_cause
+from bindlaunch.inspect.why.account import Account, Period, period, weigh
+from bindlaunch.inspect.why.logs import recorded_causes
 from bindlaunch.job.cause import Ending
 from bindlaunch.job.codec import decode
 from bindlaunch.job.stacks import ANSWER_S, RankView
+from bindlaunch.launch.flight import dumps_between
 from bindlaunch.launch.stacks.answering import Answer
 from bindlaunch.launch.stacks.observer import address
+from bindlaunch.masking import masked_words
 
 UNSUPERVISED = "no supervisor of bindlaunch answers for these ranks, so their output and earlier attempts are unknown"
 
@@ -31,12 +33,7 @@ class NoSuchJob(InputError):
 def all_jobs(span_s: float) -> list[Account]:
     """Return the user's jobs, the newest first."""
     mine = [pid for pid, owner in supervisors().items() if owner == os.geteuid()]
-    if found := _ask_all(mine, span_s) or look_from_outside([], span_s):
-        return found
-    raise NoSuchJob(
-        f"no job of yours runs on {os.uname().nodename}",
-        remedy="run this on the job's node, or name the --log-dir of a job that has ended",
-    )
+    return _ask_all(mine, span_s) or look_from_outside([], span_s)
 
 
 def jobs_of(pid: int, span_s: float) -> list[Account]:
@@ -44,7 +41,7 @@ def jobs_of(pid: int, span_s: float) -> list[Account]:
     if not (uids := processes.read(pid, "status").partition("Uid:")[2].split()):
         raise NoSuchJob(
             f"there is no process or folder {pid} on {os.uname().nodename}",
-            remedy="if the job has ended, name its --log-dir",
+            remedy="if the job has ended, try `bindlaunch why last`",
         )
     require_owner(int(uids[1]), f"process {pid}")
     mine = [each for each, owner in supervisors().items() if owner == os.geteuid()]
@@ -53,7 +50,7 @@ def jobs_of(pid: int, span_s: float) -> list[Account]:
     if found := _ask_all(below or above[:1], span_s) or look_from_outside([pid], span_s):
         return found
     if below or above:
-        raise NoSuchJob(f"the job of process {pid} has just ended", remedy="name its --log-dir")
+        raise NoSuchJob(f"the job of process {pid} has just ended", remedy="try `bindlaunch why last`")
     raise NoSuchJob(f"process {pid} is no launcher, and has no rank", remedy="leave it out to find your jobs")
 
 
@@ -91,12 +88,13 @@ def ask(supervisor: int, span_s: float) -> Account | None:
 def _account(answer: Answer, process: processes.Process) -> Account:
     endings, views, notes = answer.endings, answer.views, list[str]()
     prefixes = [os.path.join(f"/proc/{process.pid}/cwd", prefix) for prefix in answer.flight_recorder]
-    recorded = recorded_cause(dumps_between(prefixes, os.geteuid(), answer.started, time.time()), endings, notes)
-    attempts = [Attempt(each.state, each.status, each.cause) for each in answer.earlier]
+    recorded = recorded_causes(dumps_between(prefixes, os.geteuid(), answer.started, time.time()), endings, notes)
+    attempts = list(map(period, answer.earlier))
     if any(ending.status is None for ending in endings) or not attempts:
-        attempts.append(Attempt("running", None, weigh(endings, views, recorded)))
+        attempts.append(Period("running", None, weigh(endings, views, recorded), started=answer.started))
     job, host = f"pid {process.parent}", os.uname().nodename
-    return Account(job, host, answer.command, "running", None, attempts, endings, views, notes, recorded)
+    account = Account(job, host, answer.command, "running", None, attempts, endings, views, notes, recorded)
+    return account._replace(id=answer.journal or None)
 
 
 def look_from_outside(pids: Sequence[int], span_s: float) -> list[Account]:
@@ -111,9 +109,9 @@ def look_from_outside(pids: Sequence[int], span_s: float) -> list[Account]:
             job = tuple(map(rank.env.get, ("MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")))
             jobs.setdefault(job, []).append(RankView(rank.rank, host, rank.pid))
     for ranks in jobs.values():
-        command = processes.read(ranks[0].pid, "cmdline").split("\0")[:-1]
+        command = masked_words(processes.read(ranks[0].pid, "cmdline").split("\0")[:-1])
         views, endings = take(ranks, span_s, {}), [Ending(rank.rank, host) for rank in ranks]
-        attempts = [Attempt("running", None, weigh(endings, views, None))]
+        attempts = [Period("running", None, weigh(endings, views))]
         name = f"pid {ranks[0].pid}"
         accounts.append(Account(name, host, command, "running", None, attempts, endings, views, [UNSUPERVISED]))
     return accounts

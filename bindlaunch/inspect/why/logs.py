@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import codecs
-import glob
 import io
 import os
 import re
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from bindlaunch import userfile
 from bindlaunch.control.collectives import recorded_culprits
 from bindlaunch.control.mixed_output import worker_endings
 from bindlaunch.control.verdict import culprits
 from bindlaunch.errors import InputError, counted
-from bindlaunch.inspect.why.account import Account, Attempt
+from bindlaunch.inspect.why.account import Account, Period
 from bindlaunch.job.cause import Cause, Ending
 from bindlaunch.launch.flight import read_dumps
 
+RECORD = "run.json"
 LIMIT_GIB = 64
 PIECE_BYTES = 1 << 16
 NEW_PIECES, LAST_PIECES = 48, 96
@@ -30,7 +30,7 @@ DIGITS = b"0123456789"
 
 def is_record(path: str) -> bool:
     """A record is one JSON object. A log of JSON lines, or one that begins with a configuration, names no format."""
-    if os.path.basename(path) == "run.json":
+    if os.path.basename(path) == RECORD:
         return True
     with userfile.os_errors(f"cannot read {path}"), open(path, "rb") as file:
         return bool(re.match(rb'\s*\{\s*"format": \d', file.read(100)))
@@ -52,13 +52,11 @@ def read_log(path: str) -> Account:
         for each in endings
         if each.status
     ]
-    return _account(path, "failed", status, found, shown, [])
+    return Account(path, "", [], "failed", status, [Period("failed", status, found)], shown, [], [])
 
 
 def dumps_in(folder: str) -> list[str]:
-    """Return the dumps of a folder that holds no run. A dump is a pickle, and its name ends in its rank."""
-    if any(glob.glob(os.path.join(glob.escape(folder), *below, "run.json")) for below in ((), ("*",))):
-        return []
+    """A dump is a pickle, and its name ends in its rank."""
     with userfile.os_errors(f"cannot read {folder}"):
         paths = [entry.path for entry in os.scandir(folder) if entry.is_file()]
         return sorted(path for path in paths if re.search(r"\d(\.pkl|\.pickle)?$", path) and _is_pickle(path))
@@ -74,14 +72,14 @@ def read_dump_folder(folder: str, paths: Sequence[str]) -> Account:
     found = recorded_culprits(dumps, {})
     notes += [] if found else [f"no rank stands out in {counted(len(dumps), 'dump')}"]
     is_waiting = any(dump.oldest is not None for dump in dumps.values())
-    return _account(folder, "hung" if found or is_waiting else "stopped", None, found, [], notes)
+    state = "hung" if found or is_waiting else "stopped"
+    return Account(folder, "", [], state, None, [Period(state, None, found)], [], [], notes)
 
 
-def _account(
-    job: str, state: str, status: int | None, found: Sequence[Cause], endings: Sequence[Ending], notes: Sequence[str]
-) -> Account:
-    attempt = Attempt(state, status, next(iter(found), None))
-    return Account(job, "", [], state, status, [attempt], endings, [], notes, others=found[1:])
+def recorded_causes(paths: Iterable[str], endings: Sequence[Ending], notes: list[str]) -> list[Cause]:
+    """Return the flight recorder's verdict on a job whose ranks are known."""
+    hosts = {ending.rank: ending.host for ending in endings if isinstance(ending.rank, int)}
+    return recorded_culprits(read_dumps(paths, notes), hosts)
 
 
 def _is_pickle(path: str) -> bool:

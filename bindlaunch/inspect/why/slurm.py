@@ -1,4 +1,4 @@
-"""Learn from Slurm what became of a job, and put a question to all the nodes of one that runs."""
+"""Ask all the nodes of a running Slurm job."""
 
 from __future__ import annotations
 
@@ -17,13 +17,6 @@ from bindlaunch.slurm import client
 from bindlaunch.slurm.client import Job
 
 PIECE_LENGTH = 500
-
-
-def find_job(job_id: str) -> Job:
-    try:
-        return client.find_job(job_id)
-    except client.UnknownJobError as error:
-        raise NoSuchJob(error.message.text, remedy="if it has ended, name its --log-dir") from error
 
 
 def ask_nodes(job: Job, span_s: float) -> list[Account]:
