@@ -24,7 +24,7 @@ OTHER_SPELLINGS = {
     "--machine-rank": "--node-rank",
     "--main-process-ip": "--master-addr",
     "--main-process-port": "--master-port",
-    "-H": "--hostfile",
+    **dict.fromkeys(("-H", "--host"), "--hosts"),
     "-x": "--env",
 }
 

@@ -3,13 +3,14 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, Optional
 
 from bindlaunch.cli.command import Command, documented, require_target
 from bindlaunch.launch.command import become
 from bindlaunch.messages import say
+from bindlaunch.notes import Notes
 from bindlaunch.options.declaration import Given, Option, among, options_of, read, without
-from bindlaunch.options.launch import WITH_DOCTOR, Ascend, Folders, LaunchOptions, Nodes, Program
+from bindlaunch.options.launch import WITH_DOCTOR, Ascend, Folders, Hosts, LaunchOptions, Nodes, Program
 from bindlaunch.options.placement import Machine, Placement
 from bindlaunch.options.supervision import Output, Supervision
 from bindlaunch.planning.host import Role, this_host
@@ -27,6 +28,13 @@ def run(given: Given, target: Sequence[str]) -> int:
     """Start this node's ranks, bind each next to its device, and supervise them.
     TARGET is script.py, -m module, or a program. Options take dashes or underscores;
     the first value shown is the default."""
+    if "remote" in given:
+        from bindlaunch.launch.remote import fork_launcher
+
+        defaults, journal = fork_launcher(str(given["remote"]))
+        return _launch({**defaults, **given}, target, "node", journal)
+    if "hosts" in given or "ssh" in given:
+        return _launch_on_hosts(given, target)
     return _launch(given, target, "node")
 
 
@@ -44,7 +52,7 @@ def checked(launch: Launch) -> Launch:
     return examined(launch)
 
 
-def _launch(given: Given, target: Sequence[str], role: Role) -> int:
+def _launch(given: Given, target: Sequence[str], role: Role, journal: Optional[str] = None) -> int:
     require_target(target)
     options = read(LaunchOptions, given)
     launch = reserve(checked(plan(observe(options, target, this_host(options, role)))))
@@ -62,7 +70,18 @@ def _launch(given: Given, target: Sequence[str], role: Role) -> int:
     from bindlaunch.launch.execute import supervise  # a task of `exec` needs none of the engine
     from bindlaunch.planning.spec import job_spec
 
-    return supervise(job_spec(launch.plan, supervision)._replace(verbose=verbose))
+    return supervise(job_spec(launch.plan, supervision)._replace(verbose=verbose, journal=journal))
+
+
+def _launch_on_hosts(given: Given, target: Sequence[str]) -> int:
+    from bindlaunch.launch.hosts import run_on_hosts
+    from bindlaunch.planning.hosts import hosts_job
+
+    require_target(target)
+    job = hosts_job(given, target, notes := Notes())
+    for warning in notes:
+        say(warning)
+    return run_on_hosts(job)
 
 
 LAUNCH_OPTIONS = options_of(LaunchOptions, Verbosity)
@@ -73,7 +92,7 @@ run_command = Command(
     {
         "Placement": {**PLACEMENT_OPTIONS, **among(LAUNCH_OPTIONS, WITH_DOCTOR)},
         "Program": documented(Program),
-        "Several nodes": documented(Nodes),
+        "Several nodes": documented(Hosts, Nodes),
         "Supervision": without(documented(Supervision), documented(Output)),
         "Output": documented(Output, Folders, Verbosity),
         "Ascend": documented(Ascend),
@@ -81,8 +100,10 @@ run_command = Command(
     },
     "bindlaunch --nproc_per_node 8 train.py --lr 0.1\n"
     "bindlaunch --devices 2,3 --nproc_per_node auto --label -m package.train\n"
+    "bindlaunch --hosts node1,node2 --nproc_per_node 8 train.py\n"
     "srun --ntasks-per-node 1 bindlaunch --nproc_per_node 8 --ib single train.py",
-    leading="--nproc-per-node --devices --ib --nnodes --node-rank --master-addr --max-restarts --hang-timeout "
+    also=options_of(Hosts),
+    leading="--nproc-per-node --devices --ib --hosts --nnodes --node-rank --master-addr --max-restarts --hang-timeout "
     "--label --log-dir",
 )
 exec_command = Command(

@@ -10,14 +10,18 @@ from bindlaunch.userfile import UNREADABLE, not_unicode
 
 MAX_HOSTFILE_MIB = 4
 LINE = re.compile(
-    r"(?:[^\s@]+@)?(?P<host>[\w.-]+)(?::(?P<short>[0-9]{1,4}))?"
+    r"(?P<user>[^\s@]+@)?(?P<host>[\w.-]+)(?::(?P<short>[0-9]{1,4}))?"
     r"(?:\s+(?:(?:slots|cpu|count)\s*=\s*(?P<slots>[0-9]{1,4})|(?:max[_-]slots|port)\s*=\s*[0-9]+))*"
 )
 
 
 def parse_hostfile(text: str, path: str) -> dict[str, int | None]:
-    """Return the hosts in order, each with its slots if the file gives any. A name that is repeated counts them."""
+    """Return the hosts in order, each with its slots if the file gives any. A name that is repeated counts them.
+
+    A host keeps the `user@` of its first line.
+    """
     hosts: dict[str, int | None] = {}
+    users: dict[str, str] = {}
     for number, line in enumerate(text.split("\n"), 1):
         if not (entry := line.partition("#")[0].strip()):
             continue
@@ -31,6 +35,7 @@ def parse_hostfile(text: str, path: str) -> dict[str, int | None]:
                 remedy="write it as `node1 slots=8`",
             )
         host, count = found["host"], int(slots) if slots else None
+        users.setdefault(host, found["user"] or "")
         hosts[host] = (hosts[host] or 1) + (count or 1) if host in hosts else count
         if (hosts[host] or 1) > MAX_LOCAL_RANKS:
             raise InputError(
@@ -38,4 +43,4 @@ def parse_hostfile(text: str, path: str) -> dict[str, int | None]:
             )
     if not hosts:
         raise InputError(f"{path} names no host", remedy="write one a line, as `node1 slots=8`")
-    return hosts
+    return {users[host] + host: slots for host, slots in hosts.items()}

@@ -81,8 +81,8 @@ class Agent:
 
     def _hear(self, event: Event) -> None:
         """Every source of events reports here."""
-        if isinstance(event, local.Exited):
-            self._signals.settle()  # a signal that ended the rank may be on its way to us too
+        if isinstance(event, (local.Exited, events.Stop)):
+            self._signals.settle()  # a signal that ended the rank, or stopped another node, may be on its way to us too
         actions = self.node.hear(event, time.monotonic())
         if isinstance(event, (local.Exited, local.Noticed)):
             self._show(event)

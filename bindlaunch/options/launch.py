@@ -76,6 +76,12 @@ class Nodes(NamedTuple):
         return self.rdzv_backend in (None, "static") and not self.is_elastic
 
 
+class Hosts(NamedTuple):
+    hosts: Annotated[Optional[str], Option("a,b|FILE", "start the launchers of all nodes from here")] = None
+    ssh: Annotated[tuple[str, ...], Option("COMMAND", "how to reach them (ssh)", v.command)] = ("ssh",)
+    remote: Annotated[Optional[str], Option("SETTINGS")] = None  # see launch.remote
+
+
 class Ascend(NamedTuple):
     rank_table: Annotated[Optional[str], Option("FILE", "an HCCL rank table, or auto for this server")] = None
     server_id: Annotated[Optional[str], Option("ID", "which of its servers this is, if it cannot be found")] = None

@@ -16,7 +16,8 @@ from bindlaunch.userfile import read_text
 
 def read_hostfile(path: str, options: LaunchOptions) -> tuple[LaunchOptions, list[str]]:
     """Return the options that the file stands for on this host, and its hosts. --nnodes takes the first of them."""
-    slots = parse_hostfile(read_text(path, "hostfile", MAX_HOSTFILE_MIB), path)
+    logins = parse_hostfile(read_text(path, "hostfile", MAX_HOSTFILE_MIB), path)
+    slots = {login.rpartition("@")[2]: count for login, count in logins.items()}
     nodes, hosts = options.nodes, list(slots)
     count = nodes.nnodes.most if nodes.nnodes else len(hosts)
     if count > len(hosts):

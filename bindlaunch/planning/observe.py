@@ -49,7 +49,7 @@ def observe(options: LaunchOptions, words: Sequence[str], host: Host) -> Observe
     options = settled(options, env)
     if options.placement.best_devices:
         host = host._replace(topology=linked(host.topology, options.machine))
-    program = _with_env_files(options.program, env, notes)
+    program = with_env_files(options.program, env, notes)
     options = options._replace(placement=_with_maps(options.placement), program=program)
     target = find_target(words, options, env)
     if not (options.program.framework or is_a_launcher(words, options)):
@@ -67,7 +67,7 @@ def _table(options: LaunchOptions, env: Mapping[str, str], host: Host) -> Option
     return None
 
 
-def _with_env_files(program: Program, env: Mapping[str, str], notes: Notes) -> Program:
+def with_env_files(program: Program, env: Mapping[str, str], notes: Notes) -> Program:
     program = program._replace(env=(*(assignment(env.get(name, name)) for name in program.env_from), *program.env))
     if not program.env_file:
         return program

@@ -52,7 +52,8 @@ class Network:
         for number, pid in enumerate(self._nodes):
             cable = f"link add name port{number} type veth peer name eth0 netns {pid}"
             self._ip(self._switch, cable, f"link set port{number} master bridge0 up")
-            self._ip(pid, f"address add 10.77.0.{number + 1}/24 dev eth0", "link set eth0 up")
+            addresses = (f"10.77.0.{number + 1}/24 dev eth0", f"fd77::{number + 1}/64 dev eth0 nodad")
+            self._ip(pid, *(f"address add {each}" for each in addresses), "link set eth0 up")
 
     def on(self, number):
         return ("nsenter", "--net", "--uts", "--target", self._nodes[number])
