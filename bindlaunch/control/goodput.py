@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Optional
 
-from bindlaunch.job.events import AttemptEnded, Pace
+from bindlaunch.job.events import AttemptEnded
 
 TROUBLES = {
     "hang": "a hang",
@@ -15,6 +15,7 @@ TROUBLES = {
     "growth": "a new node",
     "refusal": "a start that failed",
 }
+SLOWEST_START = 5  # times the others'. An attempt that shows no step for longer may have done some unseen
 Span = tuple[float, float]
 
 
@@ -48,6 +49,18 @@ class _Part(NamedTuple):
     owed_to: int = -1  # the attempt whose end has cost this time
 
 
+class _Steps(NamedTuple):
+    resumed: int  # the last that an earlier attempt has saved
+    first: int  # that was printed
+    first_at: float
+    last: int
+    last_at: float
+    step_s: float
+
+    def done_at(self, step: int) -> float:
+        return self.first_at + (step - self.first) * self.step_s
+
+
 def goodput(
     attempts: Sequence[AttemptEnded], job: Span, stalls: Sequence[Span] = (), matches: Sequence[float] = ()
 ) -> Goodput:
@@ -76,25 +89,26 @@ def _parts(
     attempts: Sequence[AttemptEnded], job: Span, stalls: Sequence[Span], matches: Sequence[float]
 ) -> Iterator[_Part]:
     """Cut the job's time into parts that follow each other, even if the clocks of its rounds' hosts differ."""
-    at, has_steps = job[0], any(each.pace.first_step is not None for each in attempts)
-    reached: Optional[int] = None
+    at, counted, reached = job[0], list(_counted(attempts, stalls)), -1
+    starts = [steps.first_at - attempt.started for attempt, steps in zip(attempts, counted) if steps]
+    longest_start_s = SLOWEST_START * max(starts, default=0.0)
     for number, attempt in enumerate(attempts):
-        pace, before = attempt.pace, number - 1
-        halted, noticed = _ending(attempt)
+        before, (halted, noticed) = number - 1, _ending(attempt)
         marks = [("waiting_s", attempt.started, before)]
-        if steps := _steps(pace, stalls):
-            first, last, began, step_s = steps
-            later = next((each.pace.first_step for each in attempts[number + 1 :] if _steps(each.pace, ())), None)
-            repeated = 0 if reached is None else max(0, min(reached, last) - first + 1)
-            marks += [("starting_s", began, before), ("redone_s", began + repeated * step_s, before)]
-            marks += [("useful_s", pace.last_step_at or 0, -1)]
-            marks += [("redone_s", halted, number) if later is not None and later <= last else ("useful_s", halted, -1)]
-            reached = max(last, reached or 0)
-        elif pace.first_step_at:  # the count went back, as one for each epoch does
-            marks += [("starting_s", pace.first_step_at, before), ("work", halted, -1)]
-        elif has_steps or matches:
-            match = next((each for each in matches if attempt.started <= each <= halted), None)
-            marks += [("starting_s", match or halted, before), *[("work", halted, -1)] * bool(match and not has_steps)]
+        if steps := counted[number]:
+            marks += [("starting_s", steps.done_at(steps.resumed), before)]
+            marks += [("redone_s", steps.done_at(min(reached, steps.last)), before), ("useful_s", steps.last_at, -1)]
+            later = next(filter(None, counted[number + 1 :]), None)
+            marks += [
+                ("redone_s", halted, number) if later and later.resumed < steps.last else ("useful_s", halted, -1)
+            ]
+            reached = max(reached, steps.last)
+        elif halted - attempt.started < longest_start_s:
+            marks += [("starting_s", halted, before)]
+        elif match := next((each for each in matches if attempt.started <= each <= halted), None):
+            marks += [("starting_s", match, before), ("work", halted, -1)]
+        elif matches:
+            marks += [("starting_s", halted, before)]
         else:
             marks += [("unknown", halted, -1)]
         for kind, until, owed_to in (*marks, ("hung_s", noticed, number), ("waiting_s", attempt.ended, number)):
@@ -102,13 +116,19 @@ def _parts(
     yield _Part("waiting_s", at, max(at, job[1]))
 
 
-def _steps(pace: Pace, stalls: Sequence[Span]) -> Optional[tuple[int, int, float, float]]:
-    """Return the first and the last step that were done, when the first began, and how long one takes."""
-    first, last, first_at, last_at = pace.first_step, pace.last_step, pace.first_step_at, pace.last_step_at
-    if first is None or last is None or first_at is None or last_at is None or last < first:
-        return None
-    step_s = (last_at - first_at - _overlap_s((first_at, last_at), stalls)) / max(1, last - first)
-    return first, last, first_at - step_s, step_s
+def _counted(attempts: Sequence[AttemptEnded], stalls: Sequence[Span]) -> Iterator[Optional[_Steps]]:
+    """A resumed bar such as tqdm(range(start, end)) counts from 0, and its total has fallen by what it leaves out."""
+    total = 0
+    for pace in (each.pace for each in attempts):
+        first, last, first_at, last_at = pace.first_step, pace.last_step, pace.first_step_at, pace.last_step_at
+        if first is None or last is None or first_at is None or last_at is None or last < first:
+            yield None
+            continue
+        total = max(total, pace.total_steps or 0)
+        skipped = total - (pace.total_steps or total)
+        step_s = (last_at - first_at - _overlap_s((first_at, last_at), stalls)) / max(1, last - first)
+        resumed = max(first - pace.stride, min(first - 1, 0))  # counts begin at 0 or 1
+        yield _Steps(resumed + skipped, first + skipped, first_at, last + skipped, last_at, step_s)
 
 
 def _ending(attempt: AttemptEnded) -> Span:

@@ -55,6 +55,7 @@ class Contents(NamedTuple):
     endings: Sequence[Ending]  # of the last attempt, as are the views
     views: Sequence[RankView]
     progress: Sequence[float]  # when there was any
+    output: Sequence[float]  # and when it showed in the ranks' output
     stalls: Sequence[tuple[float, events.Stall]]  # each with the time at which it was reported
 
 
@@ -149,7 +150,7 @@ def _readable(paths: Sequence[str]) -> Iterator[Journal]:
 def read(outlined: Journal) -> Contents:
     attempts: list[AttemptEnded] = []
     hosts: dict[str | None, str] = {}
-    progress, stalls, latest = list[float](), list[tuple[float, events.Stall]](), list[Entry]()
+    progress, stalls, latest = list[tuple[float, bool]](), list[tuple[float, events.Stall]](), list[Entry]()
     for entry in _entries(outlined.path):
         when, node, record = entry
         latest.append(entry)
@@ -157,8 +158,8 @@ def read(outlined: Journal) -> Contents:
             hosts[node] = record.host
         elif isinstance(record, events.Start):
             latest = [entry]
-        elif isinstance(record, events.Progress) and record.has_begun:
-            progress.append(when - record.idle_s)
+        elif isinstance(record, events.Progress):
+            progress.append((when - record.idle_s, record.has_begun))
         elif isinstance(record, events.Stall):
             stalls.append((when, record))
         elif isinstance(record, AttemptEnded):
@@ -169,7 +170,8 @@ def read(outlined: Journal) -> Contents:
     if number > last:
         attempts.append(_cut_off(outlined, number, latest))
     endings, views = _ranks(latest if number >= last else [], hosts)  # a full journal takes only the attempts' ends
-    return Contents(outlined, attempts, number > last, endings, views, sorted(progress), stalls)
+    times, output = sorted(when for when, _ in progress), sorted(when for when, is_output in progress if is_output)
+    return Contents(outlined, attempts, number > last, endings, views, times, output, stalls)
 
 
 def _entries(path: str) -> Iterator[Entry]:
@@ -181,20 +183,22 @@ def _entries(path: str) -> Iterator[Entry]:
 
 def _cut_off(outlined: Journal, number: int, entries: Sequence[Entry]) -> AttemptEnded:
     """The coordinator has not lived to end this attempt, or not yet. Only a job's own end tells of anything else."""
-    end, host, pace = outlined.end, outlined.start.host, Pace()
-    for when, _, record in entries:
-        if isinstance(record, events.Progress) and record.has_begun:
-            at = when - record.idle_s
-            pace = pace._replace(last_progress=at)
-            if record.step is not None and pace.first_step is None:
-                pace = pace._replace(first_step=record.step, first_step_at=at)
-            if record.step is not None and record.step != pace.last_step:
-                pace = pace._replace(last_step=record.step, last_step_at=at)
+    end, host, pace = outlined.end, outlined.start.host, _pace(entries)
     started, ended = entries[0].time, max(outlined.written, entries[-1].time)
     if end:
         return AttemptEnded(number, started, ended, end.state, end.status, text=end.text, pace=pace)
     text = f"the journal breaks off: {host} went down, or bindlaunch was killed there"
     return AttemptEnded(number, started, ended, "stopped", REFUSED, "lost", text, node=host, pace=pace)
+
+
+def _pace(entries: Sequence[Entry]) -> Pace:
+    reports = [(when, record) for when, _, record in entries if isinstance(record, events.Progress)]
+    last = max([entries[0].time, *(when - each.idle_s for when, each in reports)])
+    when, most = max(reports, key=lambda each: (each[1].step or 0, each[0]), default=(0.0, events.Progress()))
+    if most.first_step is None or most.step is None:
+        return Pace(last)
+    times = when - most.first_step_s, when - most.step_s
+    return Pace(last, most.first_step, times[0], most.step, times[1], most.total_steps, most.stride)
 
 
 def _ranks(entries: Sequence[Entry], hosts: dict[str | None, str]) -> tuple[list[Ending], list[RankView]]:

@@ -60,7 +60,7 @@ def account(rounds: Rounds, job: str) -> Account:
     if last.is_open and accounts[-1].state == "running":
         attempts[-1] = attempts[-1]._replace(ended=ended, trouble=None, node=None)
     stalls = sorted({span for node in timed for span in _stalls(node, ended)})
-    matches = [when for node in timed if node.journal.start.rules.has_pattern for when in node.progress]
+    matches = [when for node in timed if node.journal.start.rules.has_pattern for when in node.output]
     spent = goodput(attempts, (timed[0].journal.started, ended), stalls, matches)
     return accounts[-1]._replace(attempts=periods, time=spent, id=rounds[-1][0].journal.start.id)
 
