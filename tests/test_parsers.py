@@ -266,7 +266,7 @@ JSON = st.recursive(
 
 @st.composite
 def with_one_value_replaced(draw, value):
-    if not isinstance(value, (dict, list)) or not draw(st.integers(0, 5)):
+    if not (isinstance(value, (dict, list)) and value) or not draw(st.integers(0, 5)):
         return draw(JSON)
     copy = value.copy()
     key = draw(st.sampled_from(list(copy) if isinstance(copy, dict) else range(len(copy))))

@@ -10,18 +10,22 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.running import call, output, planned, read, run, write
+from tests.support.running import call, output, planned, read, run, wait_for_files, write
 
 SECRET = r"hush-[a-z-]+"
 OWN = "--env-file job.env --env API_KEY=hush-typed-telling --env COLOUR=hush-typed-innocent"
 ARGUMENTS = "--hub_token hush-option db=pg://me:hush-url@host logger.password=hush-key --from hush-inherited"
 TRAIN = f"train.py {ARGUMENTS}"
+NO_HISTORY = {"BINDLAUNCH_HISTORY": "off"}
 LINES = [
     f"plan {OWN} {TRAIN}",
     f"plan --format json {OWN} {TRAIN}",
     f"plan --format svg {OWN} {TRAIN}",
     f"plan --format shell --env-file job.env --env API_KEY=hush-typed {TRAIN}",
     f"run --verbose --rank-dir R{{rank}} --stage private --stage job.env {OWN} {TRAIN}",
+    f"run --log-dir logs {OWN} {TRAIN}",
+    f"run --log-dir logs --warm {OWN} {TRAIN}",
+    f"run --log-dir logs --follow {OWN} {TRAIN}",
     f"exec {OWN} {TRAIN}",
     f"tune --repeat 1 --warmup 0 --try=--env=A_KEY=hush-tried {OWN} {TRAIN}",
     f"submit --setup 'export A_TOKEN=hush-setup' {OWN} {TRAIN}",
@@ -90,6 +94,39 @@ def test_no_secret_is_printed_or_readable_by_others(line):
 def test_tune_masks_the_output_of_a_run_that_failed():
     done = run(*shlex.split(f"tune --try=--threads=7 {OWN} raises.py {ARGUMENTS}"))
     assert "refused *** and ***" in done.stderr and leaks(done) == {}
+
+
+def in_journals():
+    paths = list(Path().rglob("*.journal"))
+    assert paths
+    return re.findall(SECRET, "".join(map(read, paths)))
+
+
+def test_an_exception_that_quotes_a_secret_is_masked_in_all_but_the_ranks_own_log():
+    done = run(*shlex.split(f"--log-dir logs --redirects 3 {OWN} raises.py {ARGUMENTS}"))
+    told = [run("why", "logs"), run("why", "last", "--format", "json"), run("why", "logs", env=NO_HISTORY)]
+    for asked in (done, *told):
+        assert "refused *** and ***" in asked.stdout + asked.stderr
+    for asked in (done, *told, run("history"), run("history", "--format", "json")):
+        assert [name for name in leaks(asked) if not name.endswith("/stderr.log")] == []
+    assert in_journals() == []
+
+
+def test_a_live_job_and_its_hang_are_masked_in_the_command_and_the_last_line(jobs):
+    write("waits.py", "import os, time\nprint(os.environ['SHAPE']); open('ready', 'w'); time.sleep(600)")
+    words = shlex.split(f"--log-dir logs --redirects 3 {OWN} waits.py {ARGUMENTS}")
+    job = jobs.start(*words)
+    wait_for_files("ready", 1)
+    live = run("why", "--format", "json", job.pid)
+    job.terminate()
+    job.wait()
+    for asked in (
+        live,
+        run("--hang-timeout", 0.5, "--start-timeout", "1m", *words),
+        run("why", "--format", "json", "last"),
+    ):
+        assert [name for name in leaks(asked) if not name.endswith("/stdout.log")] == []
+    assert '"last_line": "***"' in live.stdout and '"last_line": "***"' in asked.stdout and in_journals() == []
 
 
 def test_a_submitted_jobs_variables_reach_the_ranks_and_no_command_line():
