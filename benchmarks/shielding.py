@@ -46,7 +46,13 @@ while True:
     for _ in range(4):
         os.wait()
 """
-PLANTED = "import os; sum(range(int(3e6 * (1 - {gain} * (os.environ['OMP_NUM_THREADS'] == '2')))))"
+PLANTED = """
+import os, sys, time
+work = 2e6 * (1 - float(sys.argv[1]) * (os.environ["OMP_NUM_THREADS"] == "2"))
+began = time.perf_counter()
+sum(range(int(work)))
+print("took", time.perf_counter() - began)
+"""
 
 
 def _tuned(*arguments: str) -> dict:
@@ -92,9 +98,9 @@ def _cpu_seconds(pid: int) -> float:
 
 
 def tuning() -> None:
-    """Wall time of a loop of under a tenth of a second, which one setting makes shorter, or not."""
+    """The wall time of a short loop, which one setting makes shorter, or not."""
     for gain in (0.05, 0):
-        program = (sys.executable, "-S", "-c", PLANTED.format(gain=gain))
-        found = _tuned("--try=--threads 1", "--try=--threads 2", *program)
+        program = (sys.executable, "-S", "-c", PLANTED, str(gain))
+        found = _tuned("--try=--threads 1", "--try=--threads 2", "--metric", r"took (\S+)", *program)
         runs, conclusion = len(found["settings"][0]["samples"]), "; ".join(found["conclusion"].splitlines())
         print(f"tune with {gain:.0%} less work under --threads=2, after {runs} runs each: {conclusion}", flush=True)
