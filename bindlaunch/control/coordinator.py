@@ -66,7 +66,8 @@ class Coordinator:
             times += [self._pause_end, self._join_wait.due]
         elif attempt.halted is None:
             weighing = attempt.weighed + WEIGH_EVERY_S if attempt.has_news else NEVER
-            times += [attempt.halt_by, attempt.clock.deadline, attempt.clock.stall_deadline, weighing]
+            clock = attempt.clock
+            times += [attempt.halt_by, clock.look_deadline, clock.deadline, clock.stall_deadline, weighing]
         return NEVER if self.end else min((time for time in times if time > self._now), default=NEVER)
 
     # Nodes come and go
@@ -256,6 +257,9 @@ class Coordinator:
         if attempt.halt_by < NEVER:
             if self._now >= attempt.halt_by or self._knows_the_culprit(attempt):
                 self._halt(attempt, looks=self._rules.on_failure == "stacks")
+        elif self._now >= attempt.clock.look_deadline:
+            attempt.clock.look(attempt.running, self._now)
+            self._send((node for node in attempt.members if node.id in attempt.running), events.Ask("life"))
         elif self._now >= attempt.clock.deadline:
             self._trouble(attempt, attempt.members[0], Hang(attempt.clock.text))
         elif self._now >= attempt.clock.stall_deadline:

@@ -61,6 +61,7 @@ class Rules(NamedTuple):
     start_s: Optional[float] = None
     has_pattern: bool = False  # only lines that match count as progress
     is_warm: bool = False
+    learns_limit: bool = False  # --hang-timeout auto
 
 
 # From a node to the coordinator
@@ -106,6 +107,10 @@ class Progress(NamedTuple):
     first_step_s: float = 0.0
     stride: int = 1  # the fewest steps between two printed ones
     total_steps: Optional[int] = None  # of the bar that they were read from
+    still_s: Optional[float] = None  # since any sign of life, where only lines that match a pattern are progress
+    looks: int = 0  # how often it has looked for life, when asked
+    beats: int = 0  # steps, or whatever else recurs
+    longest_pause_s: float = 0.0  # between two of them
 
 
 class Failed(NamedTuple):
@@ -173,7 +178,7 @@ class Start(NamedTuple):
 
 
 class Ask(NamedTuple):
-    what: Literal["offer", "stacks"]
+    what: Literal["offer", "life", "stacks"]
 
 
 class Stop(NamedTuple):
@@ -198,6 +203,7 @@ class Pace(NamedTuple):
     last_step: Optional[int] = None
     last_step_at: Optional[float] = None
     total_steps: Optional[int] = None  # of the bar that they were read from; steps of unequal bars do not compare
+    longest_pause_s: Optional[float] = None  # what --hang-timeout auto has learned
     stride: int = 1  # the fewest steps between two printed ones
 
 

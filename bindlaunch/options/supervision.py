@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from typing import Annotated, Literal, NamedTuple, Optional
+from typing import Annotated, Literal, NamedTuple, Optional, Union
 
 from bindlaunch.context.model import MAX_LOCAL_RANKS
 from bindlaunch.options import values as v
@@ -10,10 +10,15 @@ from bindlaunch.options.declaration import Option
 
 STDOUT, STDERR = 1, 2  # also the bits of --tee and --redirects
 TIMED_OUT = 124
+UNLEARNED_S = 1800.0  # --hang-timeout auto, until the job has shown its pace
 RANK_LOG = "log.txt"  # in a rank's --rank-dir
 FAILURE_FILE = "BINDLAUNCH_FAILURE_FILE"
 KEY_VARIABLE = "BINDLAUNCH_KEY"
 Streams = Mapping[Optional[int], int]  # by local rank; None stands for every rank
+
+
+def _hang_limit(text: str) -> Union[float, Literal["auto"], None]:
+    return "auto" if text.strip() == "auto" else v.time_limit(text)
 
 
 class Output(NamedTuple):
@@ -71,11 +76,12 @@ class Supervision(NamedTuple):
         Optional[float], Option("TIME", "stop the job after this long", v.time_limit, in_trials=True)
     ] = None
     hang_timeout: Annotated[
-        Optional[float], Option("TIME", "after this much silence, print stacks and stop", v.time_limit, in_trials=True)
+        Union[float, Literal["auto"], None],
+        Option("TIME|auto", "after this long with no progress, print stacks and stop", _hang_limit, in_trials=True),
     ] = None
     progress: Annotated[
         Optional[re.Pattern[str]],
-        Option("PATTERN", "only lines that match break the silence", v.pattern, in_trials=True),
+        Option("PATTERN", "only lines that match are progress; (?P<step>...) is the step", v.pattern, in_trials=True),
     ] = None
     start_timeout: Annotated[
         Optional[float], Option("TIME", "a limit of its own for the first such line", v.time_limit, in_trials=True)
@@ -108,8 +114,9 @@ class Supervision(NamedTuple):
 
     @property
     def shortest_silence_s(self) -> Optional[float]:
-        """The least silence that can stop the job."""
-        return min(filter(None, (self.hang_timeout, self.start_timeout)), default=None)
+        """The least silence that can stop the job as it starts."""
+        hang_s = UNLEARNED_S if self.hang_timeout == "auto" else self.hang_timeout
+        return min(filter(None, (hang_s, self.start_timeout)), default=None)
 
     @property
     def needs_joining(self) -> bool:

@@ -175,10 +175,10 @@ def test_the_job_hangs_only_when_all_nodes_are_quiet_and_no_rank_is_touched_unti
     for _ in range(5):
         job.wait(90)
         job.send("b", Progress())
-    assert not job.got("a", Ask)
-    job.wait(110)
+    assert Ask("stacks") not in job.got("a", Ask)
+    job.wait(120)
     job.send("a", Stacks([]))
-    assert job.got("b", Ask) and not job.got("a", Stop)
+    assert job.last("b", Ask) == Ask("stacks") and not job.got("a", Stop)
     job.send("b", Stacks([]))
     job.end("ab")
     assert (job.status("ab"), job.last("a", JobEnded).state) == (124, "hung")

@@ -129,13 +129,13 @@ def test_the_time_limit_is_named_once_wherever_it_ends_the_job(status, how):
 
 def test_a_hang_shows_stacks_and_is_restarted():
     job = Replay((4, Progress()), (16, *all_exit(143)), (20, *all_exit(0)), hang_timeout=10, max_restarts=1)
-    assert (job.status, job.of(Ask), ends(job)) == (0, [(15, "stacks")], [(16, 124, None), (20, 0, None)])
+    assert (job.status, job.of(Ask)[-1], ends(job)) == (0, (14, "stacks"), [(16, 124, None), (20, 0, None)])
 
 
-@pytest.mark.parametrize(("begins", "at", "limit"), [(False, 66, "60 s (--start"), (True, 16, "10 s (--hang")])
+@pytest.mark.parametrize(("begins", "at", "limit"), [(False, 65, "60 s (--start"), (True, 15, "10 s (--hang")])
 def test_start_up_has_a_limit_of_its_own(begins, at, limit):
     job = Replay((5, Progress(has_begun=begins)), start_timeout=60, hang_timeout=10)
-    assert (job.status, job.times(Ask)) == (124, [at]) and f"for {limit}-timeout)" in job.said[-1]
+    assert (job.status, job.of(Ask)[-1]) == (124, (at, "stacks")) and f"for {limit}-timeout)" in job.said[-1]
 
 
 def test_a_refused_start_is_not_tried_again():

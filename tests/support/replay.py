@@ -44,9 +44,14 @@ class Replay:
             self._tell(action.event)
         elif isinstance(action, Start):
             self._statuses = {A: None, B: None}
+            self._progress, self._progress_at = events.Progress(has_begun=False), self._now
             self._hear(local.Started(A), local.Started(B), *self._at_start)
             self._tell(events.Running([events.RankProcess(rank, 1, self._now) for rank in range(2)]))
             self._hear(self._refusal or local.Done())
+        elif action == events.Ask("life"):
+            last, age_s = self._progress, self._now - self._progress_at
+            still_s = None if last.still_s is None else last.still_s + age_s
+            self._hear(last._replace(idle_s=last.idle_s + age_s, still_s=still_s, looks=last.looks + 1))
         elif isinstance(action, events.Ask):
             self._tell(events.Stacks(()))
         elif isinstance(action, local.KillAll):
@@ -75,7 +80,9 @@ class Replay:
     def _hear(self, *happened):
         for event in happened:
             if isinstance(event, events.Progress):
-                self._tell(event)
+                looks = max(event.looks, self._progress.looks)
+                self._progress, self._progress_at = event._replace(looks=looks), self._now
+                self._tell(self._progress)
                 continue
             if isinstance(event, local.Exited):
                 self._statuses[event.rank] = event.status

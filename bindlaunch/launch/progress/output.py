@@ -14,16 +14,21 @@ from bindlaunch.patterns import cost_limit
 
 LONGEST_LINE_BYTES = 1 << 12  # of an unfinished line, which is read again with its rest
 MOST_READ_BYTES = 1 << 14  # from the end of a piece of output, for steps that no pattern names
+SAME_BEAT_S = 0.02  # as when all ranks print a step
+MOST_SHAPES = 64
 
 
 class OutputReader:
     """Reads one attempt's output."""
 
-    def __init__(self, pattern: re.Pattern[str] | None, say: Callable[[Message], None]) -> None:
-        self.pattern, self._say = pattern, say
+    def __init__(self, pattern: re.Pattern[str] | None, say: Callable[[Message], None], learns: bool = False) -> None:
+        """With `learns`, lines that differ from an earlier one only in their numbers are beats, as steps are."""
+        self.pattern, self._say, self._learns = pattern, say, learns
         self._readers: dict[str, StepReader] = {}  # by rank
         self._unfinished: dict[tuple[str, int], bytes] = {}
         self.last_output = self.last_step = 0.0  # when. A line that matches the pattern counts as a step
+        self.beats, self.longest_pause_s, self._last_beat = 0, 0.0, 0.0
+        self._shapes: set[tuple[str, bytes]] = set()
 
     def read(self, rank: str, stream: int, data: bytes, now: float) -> None:
         self.last_output = now
@@ -39,6 +44,25 @@ class OutputReader:
             lines = plain_states(end)[end != data :] if any(mark in end for mark in MARKS) else ()
             if sum(reader.read(line, now) for line in lines) and not self.pattern:
                 self.last_step = now
+        if self._learns and (self.last_step == now or (not self.last_step and self._recurs(rank, data))):
+            self._beat(now)
+
+    def beat_in_silence(self, now: float) -> None:
+        """A main thread has written elsewhere, which is all the pace that a job with no output has."""
+        if not (self.pattern or self.last_step):
+            self._beat(now)
+
+    def _beat(self, now: float) -> None:
+        if self.beats and now - self._last_beat < SAME_BEAT_S:
+            return
+        self.longest_pause_s = max(self.longest_pause_s, now - self._last_beat if self.beats else 0)
+        self.beats, self._last_beat = self.beats + 1, now
+
+    def _recurs(self, rank: str, data: bytes) -> bool:
+        shape = rank, data[-200:].translate(None, b"0123456789.+- \r\n")
+        is_known = shape in self._shapes
+        self._shapes = {shape} if len(self._shapes) >= MOST_SHAPES else self._shapes | {shape}
+        return is_known and bool(shape[1])
 
     def count(self, now: float) -> Count | None:
         """Return the steps of the rank that has come farthest."""

@@ -18,7 +18,7 @@ from bindlaunch import processes
 from bindlaunch.job import events, local
 from bindlaunch.job.stacks import ANSWER_S, SPAN_S, RankView
 from bindlaunch.launch.observer import Context, Observer, Seen
-from bindlaunch.launch.tree import signal_each
+from bindlaunch.launch.tree import ProcessTree, signal_each
 from bindlaunch.processes import Process
 
 AF_UNIX, SOCK_STREAM, SOL_SOCKET, BACKLOG = 1, 1, 1, 16
@@ -49,7 +49,7 @@ class StackObserver(Observer):
             self._job, self._views = record.job, ()
         elif isinstance(record, events.AttemptEnded):
             self._earlier.append(record)
-        elif isinstance(record, events.Ask):
+        elif isinstance(record, events.Ask) and record.what == "stacks":
             self._loop.start(self._send_stacks())
 
     async def before(self, action: local.Action) -> None:
@@ -102,7 +102,7 @@ class StackObserver(Observer):
         def is_too_late() -> bool:
             return context.is_stopping() or not context.tree.running
 
-        with self._memories() as memories:
+        with open_memories(self._context.tree) as memories:
             views = await context.forks.call(look, Sequence[RankView], is_too_late, ANSWER_S, memories.values())
         self._views = views or ()
         context.tell(events.Stacks(self._views))
@@ -122,19 +122,23 @@ class StackObserver(Observer):
         peer = (ctypes.c_uint * 3)()  # pid, uid, gid
         is_known = _libc.getsockopt(asker, SOL_SOCKET, SO_PEERCRED, peer, ctypes.byref(ctypes.c_uint(12))) == 0
         if is_known and peer[1] == os.geteuid():
-            with self._memories() as memories, contextlib.suppress(OSError):  # the asker sees its stream close
+            with (
+                open_memories(self._context.tree) as memories,
+                contextlib.suppress(OSError),
+            ):  # the asker sees its stream close
                 self._context.forks.start(answer, {asker, *memories.values()})
         os.close(asker)
 
-    @contextlib.contextmanager
-    def _memories(self) -> Iterator[dict[int, int]]:
-        """Open the memory of our descendants for a fork to read. Under Yama only an ancestor may."""
-        memories = {}
-        for process in self._context.tree.everyone():
-            with contextlib.suppress(OSError):
-                memories[process.pid] = os.open(f"/proc/{process.pid}/mem", os.O_RDONLY)
-        try:
-            yield memories
-        finally:
-            for descriptor in memories.values():
-                os.close(descriptor)
+
+@contextlib.contextmanager
+def open_memories(tree: ProcessTree) -> Iterator[dict[int, int]]:
+    """Open the memory of our descendants for a fork to read. Under Yama only an ancestor may."""
+    memories = {}
+    for process in tree.everyone():
+        with contextlib.suppress(OSError):
+            memories[process.pid] = os.open(f"/proc/{process.pid}/mem", os.O_RDONLY)
+    try:
+        yield memories
+    finally:
+        for descriptor in memories.values():
+            os.close(descriptor)

@@ -12,6 +12,7 @@ import site
 import subprocess
 import sysconfig
 import time
+from typing import Any
 
 from bindlaunch.errors import InputError
 from bindlaunch.job.stacks import Stack
@@ -30,6 +31,10 @@ def find_spy() -> str | None:
 
 
 def read_threads(spy: str | None, pid: int, memory: int | None) -> list[Stack]:
+    return list(map(_stack, read_frames(spy, pid, memory)))
+
+
+def read_frames(spy: str | None, pid: int, memory: int | None, *options: str) -> list[list[dict[str, Any]]]:
     """Return the stacks, the main thread's first. `memory` is the process's, as an ancestor of it has opened it.
 
     Each call needs a thread of its own, which it may leave with a seccomp filter.
@@ -44,9 +49,9 @@ def read_threads(spy: str | None, pid: int, memory: int | None) -> list[Stack]:
             opened.callback(os.close, listener)
             lent = listener, memory
         for _ in range(3):  # a running Python can change its frames under the reader
-            printed = _run([spy, "dump", "--nonblocking", "--json", "--pid", str(pid)], lent)
+            printed = _run([spy, "dump", "--nonblocking", "--json", *options, "--pid", str(pid)], lent)
             with contextlib.suppress(ValueError, LookupError, TypeError):
-                return [_stack(thread["frames"]) for thread in reversed(json.loads(printed))]
+                return [thread["frames"] for thread in reversed(json.loads(printed))]
     raise InputError("py-spy failed: " + printed.strip().partition("\n")[0][:200])
 
 
