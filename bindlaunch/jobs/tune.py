@@ -26,7 +26,7 @@ from bindlaunch.options.declaration import (
     given_by,
     read,
 )
-from bindlaunch.options.jobs import Method
+from bindlaunch.options.jobs import MOST_ROUNDS, Method
 from bindlaunch.options.launch import LaunchOptions
 from bindlaunch.options.placement import Placement
 from bindlaunch.options.supervision import Supervision
@@ -183,7 +183,8 @@ def _conclusion(samples: Mapping[str, Sequence[float]], comparison: Comparison |
     leader, gains, more = comparison
     repeat = more + min(len(samples[name]) for name in (leader, *gains))
     needed = f"\nto find or rule out a gain of {SOUGHT_GAIN:.0%} would take about {counted(more, 'more run')} of each"
-    advice = f"{needed}: --repeat {repeat}" if more else ""
+    way = f"--repeat {repeat}" if repeat <= MOST_ROUNDS else "use a quieter machine, or a steadier --metric"
+    advice = f"{needed}: {way}" if more else ""
     if not comparison.beaten:
         return f"no measurable difference{advice}"
     beaten = (

@@ -210,11 +210,14 @@ class Slurm(NamedTuple):
     array: Array = Array()
 
 
+MOST_ROUNDS = 1000
+
+
 class Method(NamedTuple):
     """How `tune` measures."""
 
     repeat: Annotated[
-        Optional[int], Option("N", "runs of each setting (as many as a verdict needs)", v.integer(1, 1000))
+        Optional[int], Option("N", "runs of each setting (as many as a verdict needs)", v.integer(1, MOST_ROUNDS))
     ] = None
     warmup: Annotated[int, Option("N", "runs that are not counted (1)", v.integer(0, 100))] = 1
     metric: Annotated[

@@ -1,6 +1,8 @@
 import json
 import signal
 
+from bindlaunch.jobs.tune import tune_report
+from bindlaunch.options.jobs import Method
 from tests.support import needs
 from tests.support.running import PATIENCE_S, output, read, run, wait_for, write
 
@@ -65,6 +67,11 @@ def test_shielding_is_among_the_settings_and_the_unbound_run_does_without():
         return {setting["options"] for setting in tuned("--repeat", 1, *options, "true")["settings"]}
 
     assert "--shield-cores=1" in names() and "--cpu=off --mem=off --shield-cores=0" in names("--shield-cores", 1)
+
+
+def test_more_runs_than_repeat_takes_are_not_advised():
+    report = tune_report({"a": [1, 9] * 4, "b": [9, 1] * 4}, Method(), "table")
+    assert "more runs" in report and "quieter machine" in report and "--repeat" not in report
 
 
 def test_higher_can_be_better():
