@@ -195,7 +195,8 @@ class Coordinator:
         places = {node: place for place, node in enumerate(members)}
         for node in self.nodes.values():
             if node not in places and node.blamed:
-                self._say_once(f"{node.name} is left out, and a spare takes its place")
+                has_spare = len(members) >= len(self._history[-1].hosts)
+                self._say_once(f"{node.name} is left out{', and a spare takes its place' * has_spare}")
             node.place = places.get(node)
         if spares := [node.name for node in self.nodes.values() if node not in places and not node.blamed]:
             self._say_once(f"held as spares: {abridged(spares)}")
@@ -279,7 +280,9 @@ class Coordinator:
         return not lacks_culprit(attempt.ordered_endings())
 
     def _larger_size(self, attempt: Attempt) -> int:
-        size = min(len(self.nodes), self._terms.most)
+        if len(attempt.members) >= min(len(self.nodes), self._terms.most):
+            return 0
+        size = min(roster.sound(self.nodes.values()), self._terms.most)
         is_time = size == self._terms.most or self._now >= self._last_arrival + self._rules.last_call_s
         return size if size > len(attempt.members) and is_time and not (attempt.troubles or attempt.ended) else 0
 
@@ -323,14 +326,12 @@ class Coordinator:
     # After an attempt
 
     def _conclude(self, attempt: Attempt) -> None:
-        if attempt.has_succeeded():
-            ended = AttemptEnded(attempt.number, attempt.started, self._now, "succeeded", 0, pace=attempt.clock.pace)
-        else:
-            ended = self._judged(attempt)
-        self._history.append(ended._replace(hosts=tuple(node.offer.host for node in attempt.members)))
+        ended = self._outcome(attempt)
+        ended = ended._replace(decision=self._decision(attempt, ended)) if ended.status else ended
+        self._history.append(ended)
         self._attempt = None
-        self._mail.append(((JOURNAL,), self._history[-1]))
-        self._send(self.nodes.values(), ended)
+        self._mail.append(((JOURNAL,), ended))
+        self._send(self.nodes.values(), ended._replace(hosts=()))
         if ended.status:
             self._announce(attempt, ended)
         if ended.decision and ended.decision.action != "give-up":
@@ -340,25 +341,37 @@ class Coordinator:
         else:
             self._finish(JobEnded(ended.status, ended.state))
 
-    def _judged(self, attempt: Attempt) -> AttemptEnded:
-        from bindlaunch.control.outcome import outcome
+    def _outcome(self, attempt: Attempt) -> AttemptEnded:
+        ended = AttemptEnded(attempt.number, attempt.started, self._now, "succeeded", 0)
+        if not attempt.has_succeeded():
+            from bindlaunch.control.outcome import outcome
+
+            ended = outcome(attempt, self._is_alone, self._now)
+        if ended.cause or attempt.findings:
+            from bindlaunch.control.counters import with_readings
+
+            ended = with_readings(ended, attempt)
+        return ended._replace(pace=attempt.clock.pace, hosts=tuple(node.offer.host for node in attempt.members))
+
+    def _decision(self, attempt: Attempt, ended: AttemptEnded) -> events.Decision | None:
         from bindlaunch.control.restarts import decide
 
-        ended = outcome(attempt, self._is_alone, self._now)._replace(pace=attempt.clock.pace)
         leavers = [node for node in attempt.members if node.leaving and node.id in self.nodes]
         is_final = any(node.id == OWN or (node.leaving and node.leaving.kind in FINAL) for node in leavers)
-        if is_final or ended.trouble in FINAL or any(each.is_stuck for each in attempt.ended.values()):
-            return ended
+        is_stuck = any(each.is_stuck for each in attempt.ended.values())
+        if is_final or is_stuck or ended.trouble in FINAL or ended.warning:
+            return None
         if not self._can_go_on(without=len(leavers)):
-            return ended._replace(decision=events.Decision("give-up"))
-        ended = ended._replace(hosts=tuple(node.offer.host for node in attempt.members))
-        decision = decide([*self._history, ended], self._rules, len(self.nodes) - len(leavers))
-        return ended._replace(hosts=(), decision=decision)
+            return events.Decision("give-up")
+        return decide([*self._history, ended], self._rules, roster.sound(self.nodes.values()))
 
     def _is_cut_short(self, attempt: Attempt, ended: AttemptEnded) -> bool:
         """Say whether only --timeout keeps the job from a restart."""
-        restarts = sum(bool(each.decision and each.decision.restart) for each in self._history)
-        return ended.status != 0 and restarts < self._terms.max_restarts and bool(_timeout(attempt))
+        if not (ended.status and _timeout(attempt)):
+            return False
+        from bindlaunch.control.restarts import decide
+
+        return decide(self._history, self._rules, len(self.nodes)).action != "give-up"
 
     def _announce(self, attempt: Attempt, ended: AttemptEnded) -> None:
         """The culprit's node adds its own report, which on one node says it all."""
@@ -369,16 +382,15 @@ class Coordinator:
             lines = list(filter(None, [ended.text, ended.cause and cause_line(ended.cause)]))
         for text in filter(None, ("\n  ".join(lines), _timeout(attempt))):
             self._say(text)
-        if ended.decision and ended.decision.reason:
-            self._say(ended.decision.reason, ended.decision.remedy)
+        if (decision := ended.decision) and decision.reason:
+            restart = f"restart {decision.restart} of {self._terms.max_restarts} in {decision.pause_s:g} s: "
+            self._say(restart * bool(decision.restart) + decision.reason, decision.remedy)
 
     def _restart(self, ended: AttemptEnded, decision: events.Decision) -> None:
         for node in [node for node in self.nodes.values() if node.leaving]:
             self._send([self.nodes.pop(node.id)], JobEnded(ended.status, ended.state))
         if decision.node in self.nodes:
             self.nodes[decision.node].blamed += 1
-        if decision.restart:
-            self._say(f"restart {decision.restart} of {self._terms.max_restarts} in {decision.pause_s:g} s")
         self._unready, self._pause_end = set(self.nodes), self._now + decision.pause_s
         self._join_wait = JoinWait(self._rules.join_s, self._now)
         self._send(self.nodes.values(), events.Ask("offer"))

@@ -192,7 +192,7 @@ FAILURES = (
     Failure("not-finite", r"(?i:\b(loss|grad\w*|norm)\b.{0,60}\bnan\b|\bnan\b.{0,60}\b(loss|grad))|non-finite",
             "program", "once", "lower the learning rate, or look at the batch", "PyTorch; Megatron-LM"),
     Failure("import", r"^(ModuleNotFound|Import|Syntax|Indentation|Tab)Error\b|: No module named ",
-            "program", "stop", "correct the code, or install what it imports", "Python", is_local=True),
+            "program", "once", "correct the code, or install what it imports", "Python", is_local=True),
     Failure("usage",
             r": error: (unrecognized arguments|the following arguments are required|argument \S+: )"
             r"|: can't open file .*\[Errno 2\]",

@@ -122,7 +122,8 @@ class Node:
         elif isinstance(event, AttemptEnded):
             self._awaits_verdict = False
             if event.decision and event.decision.restart:
-                self._has_restart = event.decision.restart < self._spec.rules.terms.max_restarts
+                rules = self._spec.rules
+                self._has_restart = event.decision.restart < rules.terms.max_restarts or bool(rules.restart_window_s)
             yield event
         elif isinstance(event, JobEnded):
             self._end = event

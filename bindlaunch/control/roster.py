@@ -51,7 +51,12 @@ def chosen(nodes: Collection[Member], terms: Terms) -> list[Member]:
     wanted = sorted(nodes, key=lambda node: (node.blamed, node.place is None, _order(node)))
     if terms.is_numbered:
         wanted = list({node.offer.number: node for node in reversed(wanted)}.values())
-    return sorted(wanted[: terms.most], key=_order)
+    return sorted(wanted[: min(terms.most, max(terms.fewest, sound(wanted)))], key=_order)
+
+
+def sound(nodes: Collection[Member]) -> int:
+    """Count those that stay, and were never to be replaced. The others run only if the job cannot do without."""
+    return sum(not (node.blamed or node.leaving) for node in nodes)
 
 
 def _order(node: Member) -> tuple[bool, int, int]:

@@ -4,7 +4,7 @@ Journals are stored, so a field is only ever added here, with a default. Times a
 """
 
 # No `from __future__ import annotations`: NamedTuple would compile each one at every launch.
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from signal import Signals
 from typing import Literal, NamedTuple, Optional, Union
 
@@ -16,6 +16,9 @@ NEVER = float("inf")
 State = Literal["succeeded", "failed", "hung", "stopped"]
 # signal: to the launcher. slurm: to every process. refusal: the ranks could not be started.
 Departure = Literal["signal", "slurm", "lost", "timeout", "refusal"]
+Counters = Mapping[str, tuple[int, int]]  # the first and the last value of each number that counts up in the output
+NO_COUNTERS: Counters = {}
+Heed = Literal["heeded", "unheeded"]  # whether a rank had a handler for the warning that the round is nearly over
 
 
 def exit_status(returncode: int) -> int:
@@ -62,6 +65,9 @@ class Rules(NamedTuple):
     has_pattern: bool = False  # only lines that match count as progress
     is_warm: bool = False
     learns_limit: bool = False  # --hang-timeout auto
+    restarts_on_any: bool = False
+    give_up_statuses: Sequence[int] = ()
+    restart_window_s: Optional[float] = None
 
 
 # From a node to the coordinator
@@ -123,6 +129,15 @@ class Stacks(NamedTuple):
     views: Sequence[RankView]
 
 
+class Reading(NamedTuple):
+    """What a rank's node has seen that bears on the next attempt or round."""
+
+    rank: Union[int, str]
+    counters: Counters = NO_COUNTERS
+    fatal: str = ""  # what it did that --give-up-on names
+    warning: Optional[Heed] = None
+
+
 class Ended(NamedTuple):
     """Nothing of the attempt is left on the node."""
 
@@ -157,7 +172,7 @@ class Tick(NamedTuple):
     """Time has passed."""
 
 
-NodeEvent = Union[Offer, Running, Progress, Failed, Stacks, Evidence, Ended, Leaving, Signal]
+NodeEvent = Union[Offer, Running, Progress, Failed, Stacks, Evidence, Reading, Ended, Leaving, Signal]
 
 
 # From the coordinator to the nodes
@@ -221,6 +236,9 @@ class AttemptEnded(NamedTuple):
     hosts: Sequence[str] = ()  # by node rank. Only the journal has them
     pace: Pace = Pace()
     decision: Optional[Decision] = None  # None if there was nothing to decide
+    counters: Counters = NO_COUNTERS
+    fatal: str = ""  # what a rank did that --give-up-on names
+    warning: Optional[Heed] = None
 
     @property
     def cause(self) -> Optional[Cause]:

@@ -106,7 +106,7 @@ class Agent:
             self._loop.start(self._carry_out(action))
         elif isinstance(action, Message):
             self._output.say(action)
-        elif isinstance(action, events.Signal):
+        elif isinstance(action, events.Signal) and action.number in RELAYED:
             self._loop.start(self._pass_on(action.number))
         elif isinstance(action, local.Suspend):
             self._tree.signal_all(signal.SIGSTOP if action.is_suspended else signal.SIGCONT)
@@ -153,7 +153,8 @@ class Agent:
             return {name: value for observer in self._observers for name, value in observer.variables(rank).items()}
 
         # On several nodes, one that joins or leaves starts the ranks anew too.
-        is_last = not self._spec.joining and start.attempt >= self._spec.rules.terms.max_restarts
+        rules = self._spec.rules
+        is_last = not (self._spec.joining or rules.restart_window_s) and start.attempt >= rules.terms.max_restarts
         if self.node.wants_ranks():
             await self._workers.start(self._spawner, start.attempt, is_last, variables, self.node.wants_ranks)
         if self._on_start and self.node.wants_ranks():

@@ -8,6 +8,7 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from bindlaunch import processes
 from bindlaunch.control.coordinator import JOURNAL, OWN, Coordinator
@@ -19,6 +20,9 @@ from bindlaunch.launch.observer import Context
 from bindlaunch.masking import masked_words
 from bindlaunch.notes import warning
 from bindlaunch.policies.plan import Plan
+
+if TYPE_CHECKING:
+    from bindlaunch.launch.hook import Hook
 
 FORMAT = 1  # of journals
 WRITE_AFTER_S = 0.1  # so that one write takes many records
@@ -39,6 +43,7 @@ class LocalLink:
         start, now = _job_start(context), self._now()
         self.coordinator = Coordinator(start.id, start.rules, now)
         self._journal = JournalWriter(context, start, now)
+        self._hook = _hook(context, start.id)
         self._inbox: deque[tuple[str, Record]] = deque()
         context.loop.call_later(self._heartbeat, HEARTBEAT_S)
 
@@ -66,6 +71,8 @@ class LocalLink:
         if not self.coordinator.end:
             self.receive(OWN, events.Lost())
         await self._journal.close(ended.status)
+        if self._hook:
+            await self._hook.close()
 
     def _pass(self, sender: str, event: Record) -> None:
         mail = self.coordinator.hear(sender, event, now := self._now())
@@ -74,6 +81,8 @@ class LocalLink:
         for recipients, order in mail:
             if JOURNAL in recipients:
                 self._journal.add(now, "", order)
+                if self._hook:
+                    self._hook.see(order)
             if isinstance(order, events.Stall):
                 continue
             if self._send_to:
@@ -177,6 +186,14 @@ class JournalWriter:
         except OSError as error:
             text = f"cannot write {error.filename or 'it'} ({error.strerror})"
         os.write(answer, os.fsencode(text))
+
+
+def _hook(context: Context, job: str) -> Hook | None:
+    if not (command := context.spec.supervision.on_event):
+        return None
+    from bindlaunch.launch.hook import Hook
+
+    return Hook(context, command, job)
 
 
 def _job_start(context: Context) -> JobStarted:

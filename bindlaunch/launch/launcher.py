@@ -42,6 +42,8 @@ class Launcher:
         self._grace_s = supervision.longest_grace_s
         self._stopping = heeded(*STOPPING, *supervision.signals_to_handle)
         self._signals = {*self._stopping, *heeded(*RELAYED, signal.SIGTSTP), signal.SIGCHLD, signal.SIGWINCH}
+        self._signals |= {signal.SIGURG} if supervision.warn_with else set()
+        self._stands_for = {int(signal.SIGURG): each for each in supervision.warn_with if each in self._stopping}
         self._pipes: dict[int, int] = {}  # to each supervisor, by its pid
         self._give_up_at: float | None = None
         self._series: Series | None = None
@@ -101,9 +103,9 @@ class Launcher:
         if info and info.si_signo == signal.SIGTSTP:
             self._suspend()
         elif info and info.si_signo != signal.SIGCHLD:
-            self.tell(info.si_signo, info.si_pid)
-            if info.si_signo in self._stopping and self.stop_signal is None:
-                self.stop_signal = info.si_signo
+            self.tell(number := self._stands_for.get(info.si_signo, info.si_signo), info.si_pid)
+            if number in self._stopping and self.stop_signal is None:
+                self.stop_signal = number
                 self._give_up_at = time.monotonic() + self._grace_s + SUPERVISOR_SLACK_S
         if self._give_up_at is not None and time.monotonic() > self._give_up_at:
             return self._abandon()

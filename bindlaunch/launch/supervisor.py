@@ -71,6 +71,14 @@ def _observers(context: Context) -> Iterator[Observer]:
         from bindlaunch.launch.folders import RankFolders
 
         yield RankFolders(context)
+    if spec.supervision.restarts or spec.supervision.warn_with or spec.journal:
+        from bindlaunch.launch.readings import OutputReader
+
+        yield OutputReader(context)
+    if spec.supervision.warn_with:
+        from bindlaunch.launch.warning import RoundWarning
+
+        yield RoundWarning(context, spec.supervision.warn_with[0])
     if spec.plan.following:
         from bindlaunch.launch.follow.follower import Follower
 

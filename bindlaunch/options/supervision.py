@@ -21,6 +21,16 @@ def _hang_limit(text: str) -> Union[float, Literal["auto"], None]:
     return "auto" if text.strip() == "auto" else v.time_limit(text)
 
 
+def _statuses(text: str) -> list[int]:
+    return list(map(v.integer(1, 255), v.names(text))) if re.fullmatch(r"[0-9][0-9, ]*", text) else []
+
+
+def _give_up_on(text: str) -> str:
+    if not _statuses(text):
+        v.pattern(text)
+    return text
+
+
 class Output(NamedTuple):
     label: Annotated[bool, Option(help="start each line with its rank", in_trials=True)] = False
     log_dir: Annotated[Optional[str], Option("DIR", "keep each rank's output and a record of the run")] = None
@@ -72,6 +82,20 @@ class Supervision(NamedTuple):
     max_restarts: Annotated[
         Optional[int], Option("N", "start all ranks again after a failure or hang", v.integer(0, 1_000_000))
     ] = None
+    restart_on: Annotated[  # None is `auto`
+        Optional[Literal["auto", "any"]],
+        Option("WHAT", "auto gives up when no retry can help; any does not", in_trials=True),
+    ] = None
+    give_up_on: Annotated[
+        tuple[str, ...],
+        Option("STATUS|PATTERN", "no retry after this status or output", _give_up_on, repeats=True, in_trials=True),
+    ] = ()
+    restart_window: Annotated[
+        Optional[float], Option("TIME", "restarts older than this no longer count", v.time_limit)
+    ] = None
+    on_event: Annotated[
+        Optional[str], Option("COMMAND", "run it at each failure, stall, restart and end, with JSON as input")
+    ] = None
     timeout: Annotated[
         Optional[float], Option("TIME", "stop the job after this long", v.time_limit, in_trials=True)
     ] = None
@@ -91,6 +115,8 @@ class Supervision(NamedTuple):
         Option("NAME=VALUE", "set a limit, such as nproc=unlimited", v.limit, repeats=True, in_trials=True),
     ] = ()
     detach: Annotated[bool, Option(help="return once the ranks are up")] = False
+    # `submit --continue` sends the launcher SIGURG, which harms no process, and that stands for this signal.
+    warn_with: Annotated[tuple[int, ...], Option("SIGNAL", parse=v.signals, in_trials=True)] = ()
     warm: Warm = Warm()
     output: Output = Output()
     # torchrun
@@ -99,6 +125,14 @@ class Supervision(NamedTuple):
     @property
     def restarts(self) -> int:
         return self.max_restarts or 0
+
+    @property
+    def give_up_statuses(self) -> list[int]:
+        return [status for text in self.give_up_on for status in _statuses(text)]
+
+    @property
+    def give_up_patterns(self) -> list[re.Pattern[str]]:
+        return [re.compile(text) for text in self.give_up_on if not _statuses(text)]
 
     @property
     def grace_s(self) -> float:
@@ -121,7 +155,7 @@ class Supervision(NamedTuple):
     @property
     def needs_joining(self) -> bool:
         """Say whether the launchers of several nodes could do as asked only together."""
-        return bool(self.max_restarts or self.shortest_silence_s)
+        return bool(self.max_restarts or self.on_event or self.warn_with or self.shortest_silence_s)
 
     @property
     def wants_lines(self) -> bool:

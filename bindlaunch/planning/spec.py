@@ -26,8 +26,7 @@ CONSOLE = "BINDLAUNCH_CONSOLE"  # set, to one value, for launchers whose message
 
 
 def job_spec(plan: Plan, supervision: Supervision) -> JobSpec:
-    rules = Rules(
-        Terms(max_restarts=supervision.restarts),
+    rules = restart_rules(supervision, supervision.restarts)._replace(
         on_failure=supervision.on_failure or "stop",
         culprit_wait_s=min(Rules().culprit_wait_s, supervision.failure_grace_s),
         hang_s=None if supervision.hang_timeout == "auto" else supervision.hang_timeout,
@@ -39,6 +38,15 @@ def job_spec(plan: Plan, supervision: Supervision) -> JobSpec:
     offer = Offer(rules.terms, os.uname().nodename, 0, len(plan.ranks))
     spec = JobSpec(plan, supervision, rules, offer, is_in_slurm="SLURM_JOB_ID" in os.environ)
     return _joined(spec, plan.recipe, os.environ) if plan.recipe and plan.recipe.job.is_joined else spec
+
+
+def restart_rules(supervision: Supervision, restarts: int) -> Rules:
+    return Rules(
+        Terms(max_restarts=restarts),
+        restarts_on_any=supervision.restart_on == "any",
+        give_up_statuses=supervision.give_up_statuses,
+        restart_window_s=supervision.restart_window,
+    )
 
 
 def trial_spec(plan: Plan, supervision: Supervision, journal: str) -> JobSpec:

@@ -28,10 +28,11 @@ from bindlaunch.jobs.sweep.words import Masks
 from bindlaunch.launch.execute import detach
 from bindlaunch.launch.launcher import Launcher
 from bindlaunch.messages import say
+from bindlaunch.notes import warning
 from bindlaunch.options.jobs import MAX_TRIALS
 from bindlaunch.planning.host import usable_topology
 from bindlaunch.planning.reserve import reserve
-from bindlaunch.planning.spec import trial_spec
+from bindlaunch.planning.spec import restart_rules, trial_spec
 from bindlaunch.policies.slots import Slot
 from bindlaunch.system.network import claim_port
 from bindlaunch.userfile import absolute, new_folder, os_errors
@@ -171,7 +172,7 @@ class Runner:
             except InputError as error:
                 return self._not_started(trial, error)
             self._taken.add(trial.id)
-            if store.failures(status) > retries or "again" in status:
+            if not store.has_retry(status, retries) or "again" in status:
                 status["forgiven"] = len(status["attempts"])
             ports = {running.port for running in self._running.values()}
             port = next(port for port in iter(lambda: claim_port() or DEFAULT_PORT, None) if port not in ports)
@@ -233,18 +234,32 @@ class Runner:
             self._progress.say(f"that {running.trial.id} has {state} is not recorded: {error}")
         return store.INTERRUPTED if running.status["attempts"][-1].get("disk_full") else str(state)
 
+    def _is_worth_a_retry(self, running: _Claimed) -> bool:
+        """Ask the policy of --max-restarts. The attempts are counted here, since some may have left no journal."""
+        from bindlaunch.control.restarts import decide
+        from bindlaunch.job.history import of_trial, read
+
+        status, folder = running.status, running.folder
+        logs = [folder.file(each["log"]) for each in status["attempts"][status.get("forgiven", 0) :]]
+        with contextlib.suppress(InputError):
+            journals = {each.path.removesuffix(SUFFIX) + ".log": each for each in of_trial(folder.path)}
+            attempts = [attempt for log in logs if log in journals for attempt in read(journals[log]).attempts]
+            if logs[-1] not in journals or not attempts:
+                return True
+            decision = decide(attempts, restart_rules(self._sweep.launch.supervision, len(attempts)), nodes=1)
+            if decision.action == "give-up":
+                self._progress.say(str(warning(decision.reason, remedy=decision.remedy).about(running.trial.id)))
+                folder.give_up(status)
+        return not status["attempts"][-1].get("given_up")
+
     def _ended(self, pid: int, exit_status: int) -> None:
         running = self._running.pop(pid)
         trial, status = running.trial, running.status
         state = self._states[trial.id] = self._settle(running, exit_status, pid in self._stopped)
         self._stopped.discard(pid)
         failed = state == store.FAILED
-        if (
-            failed
-            and self._may_start()
-            and status["state"] == state
-            and store.is_due(status, self._options.retries, False)
-        ):
+        is_due = failed and status["state"] == state and store.is_due(status, self._options.retries, False)
+        if is_due and self._may_start() and self._is_worth_a_retry(running):
             self._progress.say(f"{trial.id} failed with status {exit_status}; trying again")
             if self._start(running):
                 return

@@ -33,7 +33,11 @@ class StepPlacer(Placer):
         outer = LaunchOptions(
             placement,
             sweep.launch.machine,
-            supervision=Supervision(grace=inner.grace_s + STEP_SLACK_S, signals_to_handle=inner.signals_to_handle),
+            supervision=Supervision(
+                grace=inner.grace_s + STEP_SLACK_S,
+                signals_to_handle=inner.signals_to_handle,
+                give_up_on=inner.give_up_on,
+            ),
         )
         super().__init__(sweep, plan_side_by_side(observe(outer, sweep.step[:1], Host(topology)), Packing(1)))
         self._sweep = sweep

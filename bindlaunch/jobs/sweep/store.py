@@ -157,6 +157,11 @@ class TrialFolder:
         if (status := self.status())["state"] in (SUCCEEDED, STOPPED, FAILED):
             save(self.file("status.json"), {**status, "again": True})
 
+    def give_up(self, status: Document) -> None:
+        """Note that the retries which are left cannot help, so that the next run of the sweep does not use them."""
+        status["attempts"][-1]["given_up"] = True
+        save(self.file("status.json"), status)
+
     def begin(self, status: Document, plan: Plan, masks: Masks, version: str) -> str:
         """Note a new attempt in `status` and on disk, and return the path of its log."""
         number, env = len(status["attempts"]) + 1, masks.variables
@@ -236,8 +241,12 @@ def failures(status: Document) -> int:
 
 
 def is_due(status: Document, retries: int, retry_failed: bool) -> bool:
-    is_open = status["state"] not in (SUCCEEDED, STOPPED) and (retry_failed or failures(status) <= retries)
+    is_open = status["state"] not in (SUCCEEDED, STOPPED) and (retry_failed or has_retry(status, retries))
     return is_open or "again" in status
+
+
+def has_retry(status: Document, retries: int) -> bool:
+    return failures(status) <= retries and not any(each.get("given_up") for each in status["attempts"][-1:])
 
 
 def stored_trials(sweep_folder: str) -> Iterator[Trial]:
