@@ -55,10 +55,9 @@ def _is_in_our_job(pid: int) -> bool:
 
 def _answer(span_s: str) -> None:
     """Run on each node. srun would mix the nodes' long lines, so an account goes out in short ones, under its label."""
-    with contextlib.suppress(NoSuchJob):
-        jobs = all_jobs(float(span_s))
-        text = json.dumps([plain(job) for job in jobs if _is_in_our_job(int(job.job.removeprefix("pid ")))])
-        print(*(text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH)), sep="\n")
+    jobs = all_jobs(float(span_s))
+    text = json.dumps([plain(job) for job in jobs if _is_in_our_job(int(job.job.removeprefix("pid ")))])
+    print(*(text[start : start + PIECE_LENGTH] for start in range(0, len(text), PIECE_LENGTH)), sep="\n")
 
 
 if __name__ == "__main__":
