@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
 from bindlaunch.cli.command import Command, exactly
-from bindlaunch.job.history import Journal, journals
+from bindlaunch.job.history import Journal, journals, place
 from bindlaunch.messages import encoded, say
 from bindlaunch.options.declaration import FORMAT, Given, TableOrJson, options_of, read
 from bindlaunch.report.columns import cut, duration, moment, table
@@ -31,7 +31,7 @@ def history(given: Given, words: Sequence[str]) -> int:
         columns = [column for column in zip(HEADS, *map(_row, jobs)) if set(column[1:]) != {"-"}]
         sys.stdout.buffer.write(encoded(table(list(zip(*columns)))))
     else:
-        say("there is no job in your history")
+        say(f"there is no job in {place()}")
     return 0
 
 

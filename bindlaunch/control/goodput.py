@@ -1,6 +1,6 @@
 """Where a job's time went, across its attempts and rounds, and which causes and nodes cost most."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Optional
 
@@ -15,6 +15,7 @@ TROUBLES = {
     "growth": "a new node",
     "refusal": "a start that failed",
 }
+DEATHS = ("exception", "error", "oom", "signal", "exit")  # kinds of cause that the other ranks notice at once
 SLOWEST_START = 5  # times the others'. An attempt that shows no step for longer may have done some unseen
 Span = tuple[float, float]
 
@@ -43,7 +44,7 @@ class Goodput(NamedTuple):
 
 
 class _Part(NamedTuple):
-    kind: str  # a field of Shares; "work" is useful or redone, and "unknown" may be starting too
+    kind: str  # a field of Shares, or all that it may be, joined by |
     began: float
     ended: float
     owed_to: int = -1  # the attempt whose end has cost this time
@@ -65,21 +66,14 @@ def goodput(
     attempts: Sequence[AttemptEnded], job: Span, stalls: Sequence[Span] = (), matches: Sequence[float] = ()
 ) -> Goodput:
     """In `stalls` the job stood still and was left running. At the times in `matches`, --progress saw a line."""
-    spent, lost = dict.fromkeys((*Shares._fields, "work", "unknown"), 0.0), [0.0] * len(attempts)
-    spent["total_s"], kinds = max(0.0, job[1] - job[0]), set()
+    spent, lost = defaultdict[str, float](float, total_s=max(0.0, job[1] - job[0])), [0.0] * len(attempts)
     for part in _parts(attempts, job, stalls, matches):
         still_s = _overlap_s((part.began, part.ended), stalls)
         spent[part.kind] += part.ended - part.began - still_s
         spent["hung_s"] += still_s
-        kinds.add(part.kind)
         if part.owed_to >= 0:
             lost[part.owed_to] += part.ended - part.began
-    if not attempts[1:]:  # nothing can have been done twice
-        spent["useful_s"] += spent["work"]
-        unknown = {"useful_s", "starting_s"} if "unknown" in kinds else set()
-    else:
-        unknown = {"useful_s", "redone_s"} if kinds & {"work", "unknown"} else set()
-        unknown |= {"starting_s"} if "unknown" in kinds else set()
+    unknown = {name for kind in spent for name in kind.split("|") if name != kind}
     shares = Shares(*(None if name in unknown else round(spent[name], 3) for name in Shares._fields))
     causes = _costs([_cause_name(each) for each in attempts], lost)
     return Goodput(shares, causes, _costs([each.node for each in attempts], lost))
@@ -92,6 +86,7 @@ def _parts(
     at, counted, reached = job[0], list(_counted(attempts, stalls)), -1
     starts = [steps.first_at - attempt.started for attempt, steps in zip(attempts, counted) if steps]
     longest_start_s = SLOWEST_START * max(starts, default=0.0)
+    work = "useful_s|redone_s" if attempts[1:] else "useful_s"
     for number, attempt in enumerate(attempts):
         before, (halted, noticed) = number - 1, _ending(attempt)
         marks = [("waiting_s", attempt.started, before)]
@@ -99,18 +94,17 @@ def _parts(
             marks += [("starting_s", steps.done_at(steps.resumed), before)]
             marks += [("redone_s", steps.done_at(min(reached, steps.last)), before), ("useful_s", steps.last_at, -1)]
             later = next(filter(None, counted[number + 1 :]), None)
-            marks += [
-                ("redone_s", halted, number) if later and later.resumed < steps.last else ("useful_s", halted, -1)
-            ]
+            is_lost = later and later.resumed < steps.last
+            marks += [("redone_s", halted, number) if is_lost else ("useful_s", halted, -1)]
             reached = max(reached, steps.last)
         elif halted - attempt.started < longest_start_s:
             marks += [("starting_s", halted, before)]
         elif match := next((each for each in matches if attempt.started <= each <= halted), None):
-            marks += [("starting_s", match, before), ("work", halted, -1)]
+            marks += [("starting_s", match, before), (work, halted, -1)]
         elif matches:
             marks += [("starting_s", halted, before)]
         else:
-            marks += [("unknown", halted, -1)]
+            marks += [(f"starting_s|{work}", halted, -1)]
         for kind, until, owed_to in (*marks, ("hung_s", noticed, number), ("waiting_s", attempt.ended, number)):
             yield _Part(kind, at, at := max(at, min(until, attempt.ended, job[1])), owed_to)
     yield _Part("waiting_s", at, max(at, job[1]))
@@ -132,12 +126,13 @@ def _counted(attempts: Sequence[AttemptEnded], stalls: Sequence[Span]) -> Iterat
 
 
 def _ending(attempt: AttemptEnded) -> Span:
-    """Return when the work stopped, and when that was noticed. A victim may have waited long for its peer."""
-    first, still = attempt.first_failed, attempt.pace.last_progress or attempt.started
+    """Return when the work stopped, and when that was noticed."""
+    first, cause, still = attempt.first_failed, attempt.cause, attempt.pace.last_progress or attempt.started
     if attempt.trouble in ("hang", "lost"):
         return still, attempt.ended
     failed = first.ended if first and first.ended else attempt.ended
-    return still if first and first.error and first.error.role == "victim" else failed, failed
+    has_timed_out = first and first.error and first.error.role == "victim" and not (cause and cause.kind in DEATHS)
+    return still if has_timed_out else failed, failed
 
 
 def _overlap_s(span: Span, others: Sequence[Span]) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import glob
 import os
+import re
 import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -77,6 +78,11 @@ def trial_attempts(folder: str) -> list[AttemptEnded]:
 # Finding
 
 
+def place() -> str:
+    """Name the history in a message."""
+    return journal.history_folder(os.environ) or "the history, which is off (BINDLAUNCH_HISTORY)"
+
+
 def journals() -> list[Journal]:
     """Return this user's, the one that began last first."""
     if not (folder := journal.history_folder(os.environ)):
@@ -91,7 +97,7 @@ def journals() -> list[Journal]:
 
 
 def find(job_id: str) -> Journal | None:
-    if not (folder := journal.history_folder(os.environ)):
+    if not (re.fullmatch(journal.ID, job_id) and (folder := journal.history_folder(os.environ))):
         return None
     paths = [os.path.join(folder, job_id + suffix) for suffix in (journal.SUFFIX, journal.LINK_SUFFIX)]
     return next(_readable(paths), None)

@@ -15,9 +15,9 @@ def steps(first, first_at, last, **more):
     return Pace(last_at, first, first_at, last, last_at, **more)
 
 
-def crashed(started, failed, ended, pace, role="own", host="n2"):
-    first = Ending(1, host, 1, ended=failed, error=RankError(role))
-    cause = Cause(1, host, "exception", "raised KeyError", True)
+def crashed(started, failed, ended, pace, kind="exception", host="n2"):
+    first = Ending(1, host, 1, ended=failed, error=RankError("victim"))
+    cause = Cause(1, host, kind, "raised KeyError", True)
     return AttemptEnded(0, started, ended, "failed", 1, "failure", "", [cause], first, host, pace=pace)
 
 
@@ -55,9 +55,10 @@ def test_steps_are_counted_however_they_are_printed(first, second, redone_s):
 
 
 def test_the_wait_of_a_victim_is_hung_time_and_so_is_a_stall():
-    assert goodput([crashed(0, 660, 661, steps(1, 11, 50), "victim")], (0, 661)).shares == Shares(
+    assert goodput([crashed(0, 660, 661, steps(1, 11, 50), "unresponsive")], (0, 661)).shares == Shares(
         661, 50, 10, 600, 0, 1
     )
+    assert goodput([crashed(0, 660, 661, Pace(0))], (0, 661)).shares.hung_s == 0  # a silent job whose rank has raised
     stalled = finished(0, 760, Pace(760, 1, 11, 50, 760))
     assert goodput([stalled], (0, 760), stalls=[(30, 730)]).shares == Shares(760, 50, 10, 700, 0, 0)
 
@@ -80,7 +81,12 @@ TIMES, COUNTS = st.floats(0, 1e6), st.none() | st.integers(0, 100)
 PACES = st.builds(Pace, TIMES, COUNTS, TIMES, COUNTS, TIMES, COUNTS, st.integers(1, 20))
 
 
-@given(st.lists(st.builds(crashed, TIMES, TIMES, TIMES, PACES, st.sampled_from(["own", "victim"])), max_size=4), TIMES)
+@given(
+    st.lists(
+        st.builds(crashed, TIMES, TIMES, TIMES, PACES, st.sampled_from(["exception", "unresponsive"])), max_size=4
+    ),
+    TIMES,
+)
 def test_the_shares_add_up_whatever_the_clocks_say(attempts, end):
     total_s, *shares = goodput(attempts, (0, end)).shares
     known = [each for each in shares if each is not None]

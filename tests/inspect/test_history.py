@@ -8,15 +8,19 @@ from pathlib import Path
 
 import psutil
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bindlaunch.inspect.why.finding import accounts
 from bindlaunch.inspect.why.rendering import as_json, as_text
 from bindlaunch.job import events, history
 from bindlaunch.job.cause import Cause, Ending
+from bindlaunch.job.codec import encode
 from bindlaunch.job.journal import history_folder
 from tests.support import needs
 from tests.support.journals import job_start, stored
 from tests.support.running import BINDLAUNCH, PATIENCE_S, call, output, read, refusal, run, wait_for, write
+from tests.test_parsers import result_or_refusal, with_one_value_replaced
 
 OFFER = events.Offer(events.Terms(), "n1")
 CHECKPOINTING = """
@@ -152,6 +156,24 @@ def test_a_stall_is_noted_and_counts_as_hung():
     ends = (800, events.AttemptEnded(0, 10, 800, "succeeded", 0)), (800, events.JobEnded(0, "succeeded"))
     account = why(stored(job_start(), *timed, *ends))
     assert account["time"]["hung_s"] == 700 and account["notes"][0].endswith("600 s; suspect: rank 1 on n1 is in f")
+
+
+CAUSE = Cause(0, "n1", "exit", "exited", True)
+WHOLE = [
+    *(job_start(slurm_job="4", round=1), OFFER, events.Start(0), events.Progress(1, True, 9, 1, 2, 5, 2, 10)),
+    events.Stall(0, "still", CAUSE),
+    events.AttemptEnded(0, 1, 8, "failed", 1, "failure", "", [CAUSE], pace=events.Pace(7, 1, 2, 5, 6), node="0"),
+    *(events.Start(1), events.Ended([Ending(0, "n1", 1)]), events.Progress(step=3, first_step=1), events.JobEnded(1)),
+]
+
+
+@given(st.data(), st.integers(0, len(WHOLE) - 1))
+def test_a_damaged_journal_gives_an_account_or_one_message(data, damaged):
+    lines = [json.loads(encode(each, time=number)) for number, each in enumerate(WHOLE)]
+    lines[damaged] = data.draw(with_one_value_replaced(lines[damaged]))
+    Path("a.journal").write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
+    with result_or_refusal():
+        assert why("a.journal")["state"] in as_text(accounts("a.journal", 0))
 
 
 def test_an_array_and_its_elements_are_found_without_slurm():

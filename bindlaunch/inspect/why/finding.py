@@ -15,7 +15,7 @@ from bindlaunch.inspect.why.account import Account
 from bindlaunch.inspect.why.live import NoSuchJob
 from bindlaunch.job import history
 from bindlaunch.job.history import Journal
-from bindlaunch.job.journal import ID, SUFFIX, history_folder
+from bindlaunch.job.journal import ID, SUFFIX
 from bindlaunch.slurm import client
 
 MOST_LAUNCHES = 20  # that are shown of one Slurm job or array
@@ -45,7 +45,7 @@ def _named(job: str, span_s: float) -> list[Account]:
     if re.fullmatch(ID, job):
         if journal := history.find(job):
             return [_of_journal(journal, span_s)]
-        raise NoSuchJob(f"there is no job {job} in {_history_name()}", remedy=SEE_HISTORY)
+        raise NoSuchJob(f"there is no job {job} in {history.place()}", remedy=SEE_HISTORY)
     if not re.fullmatch(f"(slurm:)?{client.JOB_ID}", job):
         raise NoSuchJob(f"{excerpt(job, 200)} is no PID, Slurm job id or folder that you can reach", remedy=SEE_HISTORY)
     if not job.isdigit():
@@ -63,12 +63,8 @@ def _named(job: str, span_s: float) -> list[Account]:
 
 def _last() -> Journal:
     if not (found := history.journals()):
-        raise NoSuchJob(f"there is no job in {_history_name()}", remedy="name a --log-dir or a log")
+        raise NoSuchJob(f"there is no job in {history.place()}", remedy="name a --log-dir or a log")
     return max(found, key=lambda each: (each.state != "running", each.written))
-
-
-def _history_name() -> str:
-    return history_folder(os.environ) or "the history, which is off (BINDLAUNCH_HISTORY)"
 
 
 def _of_journal(journal: Journal, span_s: float, job: str = "") -> Account:
@@ -110,7 +106,7 @@ def _of_slurm_job(job_id: str, span_s: float) -> list[Account]:
         return [found[0]._replace(notes=[*found[0].notes, *notes]), *found[1:]]
     if listed and (path := records.newest_of_slurm_job(listed.folder, listed.number)):
         return [_of_record(path, span_s)]
-    raise NoSuchJob(f"{failure}; there is none of it in {_history_name()}", remedy="name its --log-dir or its log")
+    raise NoSuchJob(f"{failure}; there is none of it in {history.place()}", remedy="name its --log-dir or its log")
 
 
 def _of_launches(launches: Sequence[Journal]) -> list[Account]:
@@ -145,9 +141,11 @@ def _logging_to(folder: str) -> Journal | None:
 
 
 def _of_file(path: str, span_s: float) -> Account:
+    if not os.path.isfile(path):
+        raise InputError(f"{path} is neither a regular file nor a folder", remedy="save the log, and name that file")
     if path.endswith(SUFFIX):
         return _of_journal(history.outline(path), span_s)
-    return _of_record(path, span_s) if not os.path.isfile(path) or logs.is_record(path) else logs.read_log(path)
+    return _of_record(path, span_s) if logs.is_record(path) else logs.read_log(path)
 
 
 def _of_record(path: str, span_s: float) -> Account:

@@ -186,8 +186,9 @@ def _job_of(document: Document) -> object:
 def _records(pattern: str, since: float = 0) -> Iterator[tuple[str, Document]]:
     """Leave out what is no record, so that one broken file does not hide the others."""
     for path in glob.iglob(pattern):
-        with contextlib.suppress(InputError, OSError):
-            if os.path.getmtime(path) >= since:
-                with opened(path) as document:
-                    is_whole = _job_of(document) and document["started"] > 0
-                yield from [(path, document)] * bool(is_whole)
+        with contextlib.suppress(OSError):
+            if os.path.getmtime(path) < since:
+                continue
+        with contextlib.suppress(InputError), opened(path) as document:
+            if _job_of(document) and document["started"] > 0:
+                yield path, document
