@@ -83,6 +83,12 @@ class Coordinator:
                 self._finish(JobEnded(REFUSED, "failed", text))
             return
         twin = self._by_number.get(offer.number)
+        is_taken = self._terms.is_numbered and self._attempt and twin and twin.id in self._attempt.running
+        if is_taken and twin and (twin.id == OWN or twin.offer.command != offer.command):  # so it is no replacement
+            text = f"the port is taken by another job with this target, whose {twin.name} is running"
+            self._send([node], warning(text, remedy="choose another port for this one"))
+            self._send([node], JobEnded(REFUSED, "failed"))
+            return
         self.nodes[sender] = self._by_number[offer.number] = node
         self._last_arrival = self._now
         if self.end:
@@ -204,6 +210,9 @@ class Coordinator:
             self._say_once(text)
         master, size = members[0].offer, sum(node.offer.ranks for node in members)
         start = events.Start(len(self._history), self._job, 0, size, 0, len(members), master.address, master.port)
+        used = max((each.decision.restart for each in self._history if each.decision), default=0)
+        if 0 < self._terms.max_restarts <= used and not self._rules.restart_window_s:
+            start = start._replace(are_restarts_used_up=True)
         self._mail.append(((JOURNAL,), start))
         # The master's own address may be a name that means loopback on its host.
         other = next((node.offer.address for node in members if node.offer.address != master.address), "")

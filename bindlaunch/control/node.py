@@ -113,6 +113,7 @@ class Node:
             yield from self._connection(event)
         elif isinstance(event, Start):
             self._start, self._ranks, self._awaits_verdict = event, Ranks(), True
+            self._has_restart &= not event.are_restarts_used_up
         elif isinstance(event, Stop):
             self._ranks.stop = event
         elif isinstance(event, Ask) and event.what == "offer":
@@ -121,9 +122,6 @@ class Node:
             yield event
         elif isinstance(event, AttemptEnded):
             self._awaits_verdict = False
-            if event.decision and event.decision.restart:
-                rules = self._spec.rules
-                self._has_restart = event.decision.restart < rules.terms.max_restarts or bool(rules.restart_window_s)
             yield event
         elif isinstance(event, JobEnded):
             self._end = event

@@ -190,6 +190,7 @@ class Start(NamedTuple):
     address: str = ""  # where the ranks meet
     port: int = 0
     neighbour: str = ""  # the address of another node
+    are_restarts_used_up: bool = False
 
 
 class Ask(NamedTuple):
