@@ -165,6 +165,7 @@ class Client(Endpoint):
         loop: Loop,
         keys: Keys,
         endpoint: str,
+        ipv6: bool,
         node_timeout_s: float,
         hear: Callable[[Order], None],
         on_change: Callable[[bool], None],
@@ -178,7 +179,7 @@ class Client(Endpoint):
         self._socket.curve_secretkey = _z85(keys.client)
         self._socket.reconnect_ivl, self._socket.reconnect_ivl_max = RECONNECT_MS, RAREST_RECONNECT_MS
         self._socket.connect_timeout = HANDSHAKE_MS // 2  # the kernel's own pauses between tries grow to a minute
-        self._socket.ipv6 = endpoint.startswith("[")
+        self._socket.ipv6 = ipv6  # it then prefers a name's IPv6 address, and tries no other
         self._listen(self._socket, self._receive)
         self._monitor(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED, self._on_event)
         self._socket.connect(f"tcp://{endpoint}")

@@ -4,13 +4,15 @@ import contextlib
 import errno
 import ipaddress
 import os
+import re
 import socket
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Literal, NamedTuple, Optional
 
-from bindlaunch.context.model import Master
+from bindlaunch.context.model import MAX_LOCAL_RANKS, Master
+from bindlaunch.control.node import RELAYED
 from bindlaunch.environment.commands import renumbered
 from bindlaunch.errors import BindlaunchError, LaunchError
 from bindlaunch.job import events
@@ -23,6 +25,7 @@ from bindlaunch.launch.keys import Keys, job_keys
 from bindlaunch.launch.observer import Context
 from bindlaunch.notes import warning
 from bindlaunch.options.supervision import KEY_VARIABLE
+from bindlaunch.planning.spec import ADDRESS
 from bindlaunch.policies.plan import Plan, Variables
 from bindlaunch.system.network import claim_port, resolved
 
@@ -36,6 +39,7 @@ class Preparation(NamedTuple):
     keys: Keys
     is_on_its_host: bool  # the coordinator's
     name_is_loopback: bool  # this host's own, as in Debian's /etc/hosts
+    may_need_ipv6: bool  # to reach the coordinator
 
 
 class JoinedLink:
@@ -110,7 +114,8 @@ class JoinedLink:
             )
             self._local = LocalLink(context, self._server.send)
             return self._local.open()
-        self._client = Client(self._loop, keys, joining.endpoint, timeout_s, context.hear, self._on_change)
+        endpoint, ipv6 = joining.endpoint, prepared.may_need_ipv6
+        self._client = Client(self._loop, keys, endpoint, ipv6, timeout_s, context.hear, self._on_change)
         return await self._find_obstacles(self._client, prepared)
 
     async def _is_reached(self, listener: socket.socket) -> bool:
@@ -126,7 +131,7 @@ class JoinedLink:
         return bool(callers)
 
     def _from_node(self, node: str, event: "NodeEvent | Lost", address: str) -> None:
-        if self._local:
+        if self._local and _is_possible(event):
             self._local.receive(node, event if isinstance(event, Lost) else self._with_address(event, address))
 
     def _with_address(self, event: NodeEvent, seen_at: str) -> NodeEvent:
@@ -179,6 +184,18 @@ class JoinedLink:
         self._context.hear(Connection("failed", text))
 
 
+def _is_possible(event: "NodeEvent | Lost") -> bool:
+    """The codec has checked the types. These values go on into system calls."""
+    if isinstance(event, Offer):
+        is_address = not event.address or re.fullmatch(ADDRESS, event.address)
+        return bool(is_address) and event.port in range(1 << 16) and event.ranks in range(1, MAX_LOCAL_RANKS + 1)
+    if isinstance(event, (events.Failed, events.Ended)):
+        return all((each.status or 0) in range(256) for each in event.endings)
+    if isinstance(event, events.Leaving):
+        return event.status in range(256)
+    return not isinstance(event, events.Signal) or event.number in RELAYED
+
+
 def _cut(event: NodeEvent) -> NodeEvent:
     if isinstance(event, (events.Failed, events.Ended)):
         return event._replace(endings=[each._replace(exception=None, last_lines=()) for each in event.endings])
@@ -214,8 +231,9 @@ def _listener(port: int) -> Optional[socket.socket]:
 
 
 def _prepare(joining: Joining) -> Preparation:
-    own = _addresses(os.uname().nodename)
-    return Preparation(job_keys(joining), any(map(_is_ours, _addresses(joining.address))), all(map(_is_loopback, own)))
+    own, first = _addresses(os.uname().nodename), _addresses(joining.address)
+    may_need_ipv6 = all(":" in each for each in first) and socket.has_dualstack_ipv6()
+    return Preparation(job_keys(joining), any(map(_is_ours, first)), all(map(_is_loopback, own)), may_need_ipv6)
 
 
 def _addresses(host: str) -> list[str]:

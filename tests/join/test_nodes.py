@@ -1,17 +1,32 @@
 """Real launchers, on nodes that are network namespaces."""
 
+import fcntl
 import json
 import os
 import re
 import signal
+import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
 from tests.support import needs
 from tests.support.machines import four_gpus
 from tests.support.nodes import C10D, FIRST, RANK, STATIC, attempt, statuses
-from tests.support.running import PATIENCE_S, ROOT, output, read, refusal, run, wait_for, wait_for_files, write
+from tests.support.running import (
+    BINDLAUNCH,
+    PATIENCE_S,
+    ROOT,
+    output,
+    read,
+    refusal,
+    run,
+    wait_for,
+    wait_for_files,
+    write,
+)
 from tests.support.tables import saved, table
 
 pytestmark = [needs.namespaces, needs.programs("ip", "nsenter")]
@@ -176,16 +191,171 @@ def test_no_secret_command_or_output_reaches_another_node(nodes):
     assert launchers[0].cause == ["cause: rank 1 on n1 raised AssertionError: ***"] and "hf_s3cret" in launchers[1].said
 
 
+def own_names(node, lines):
+    """Return the words that start a launcher with this /etc/hosts."""
+    script = f'mount --bind {write(f"hosts{node}", lines)} /etc/hosts && exec "$@"'
+    return "unshare", "--mount", "sh", "-c", script, "-"
+
+
+def as_on_debian(nodes, *words, env=None):
+    """Each host's own name is 127.0.1.1, and nothing tells gloo its interface."""
+    others = ("10.77.0.2 n1", f"{FIRST} n0")
+    return [
+        nodes.start(
+            node,
+            *("--nnodes", 2, "--node-rank", node, "--master-addr", "n0", *words),
+            before=(*own_names(node, f"127.0.1.1 n{node}\n{other}\n"), "env", "-u", "GLOO_SOCKET_IFNAME"),
+            env=env,
+        )
+        for node, other in enumerate(others)
+    ]
+
+
+def test_where_a_hosts_own_name_is_loopback_gloo_gets_the_interface_that_the_launchers_met_on(nodes):
+    assert statuses(as_on_debian(nodes, "--join", "on", "sh", "-c", "echo $GLOO_SOCKET_IFNAME")) == [0, 0]
+    assert read("out") == "eth0\n" * 2
+
+
+OLD_TORCH, MINDSPORE = (ROOT / f".venv/{name}/bin/python" for name in ("torch2.1", "mindspore"))
+RESUMING = {
+    "jax": """
+        import jax, os
+        from jax.experimental.multihost_utils import process_allgather
+        jax.distributed.initialize()
+        total = lambda: process_allgather(jax.numpy.array(jax.process_index() + 1)).sum()
+    """,
+    "mindspore": """
+        import importlib.util, mindspore, mindspore.communication as communication, os
+        assert not importlib.util.find_spec("torch")
+        communication.init("mccl")
+        own = mindspore.Tensor([communication.get_rank() + 1], mindspore.float32)
+        total = lambda: mindspore.jit(lambda x: mindspore.ops.AllReduce()(x))(own).asnumpy()[0]
+    """,
+}
+KILLED_ONCE = """
+        print(f"attempt {os.environ['TORCHELASTIC_RESTART_COUNT']} has {int(total())}")
+        if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"): os.kill(os.getpid(), 9)
+        total()
+"""
+
+
 @pytest.mark.long
-@needs.module("torch")
-def test_ddp_resumes_after_a_kill_on_the_second_node_and_ends_with_the_same_weights(nodes):
-    script = (sys.executable, ROOT / "tests/support/resuming_job.py")
-    launchers = nodes.numbered(2, "--max-restarts", 1, "--label", *script)
+@pytest.mark.parametrize(
+    "python",
+    [
+        pytest.param(sys.executable, marks=needs.module("torch"), id="newest"),
+        pytest.param(OLD_TORCH, marks=needs.programs(str(OLD_TORCH)), id="2.1"),
+    ],
+)
+def test_ddp_resumes_after_a_kill_on_the_second_node_and_ends_with_the_same_weights(nodes, python):
+    launchers = as_on_debian(nodes, "--max-restarts", 1, "--label", python, ROOT / "tests/support/resuming_job.py")
     assert statuses(launchers) == [0, 0], launchers[0].said
     assert [each.cause for each in launchers] == [["cause: rank 1 on n1 was killed by SIGKILL"]] * 2
     assert read("out").count("resumed at step 10") == 2
     resumed, undisturbed = (re.findall(rf"{run} weights (.*)", read("out")) for run in ("final", "undisturbed"))
     assert len(resumed) == 2 and resumed == undisturbed
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        pytest.param("jax", ("--framework", "jax", sys.executable), marks=needs.module("jax")),
+        pytest.param("mindspore", ("--msrun", "--vendor", "none", MINDSPORE), marks=needs.programs(str(MINDSPORE))),
+    ],
+)
+def test_a_job_without_torch_restarts_on_two_nodes(nodes, name, words):
+    names = "".join(f"10.77.0.{node + 1} n{node}\n" for node in range(2))
+    script, restarts = write("train.py", RESUMING[name] + KILLED_ONCE), ("--max-restarts", 1, "--grace", 5)
+    launchers = nodes.numbered(2, *restarts, "--label", *words, script, before=own_names("", names))
+    assert statuses(launchers) == [0, 0], launchers[0].said
+    assert [each.cause for each in launchers] == [["cause: rank 1 on n1 was killed by SIGKILL"]] * 2
+    assert read("out").count("attempt 1 has 3") == 2
+
+
+@pytest.mark.parametrize("master", ["fd77::1", "n0"])
+def test_nodes_join_over_ipv6(nodes, master):
+    words = ("--master-addr", master, "--join", "on", *RANK)
+    launchers = nodes.numbered(2, *words, before=own_names("", "fd77::1 n0\n"))
+    assert attempt(0, 2) == ["n0", "n1"] and read("up.0.1").split()[2] == master
+    write("done", "")
+    assert statuses(launchers) == [0, 0]
+
+
+def test_launchers_that_share_a_console_print_a_verdict_once(nodes, jobs):
+    words = (*BINDLAUNCH, "--nnodes", 2, *STATIC, "--join", "on", "--node-rank")
+    launchers = [jobs.popen(*nodes.network.on(n), *words, n, "sh", "-c", "exit $((RANK * 3))") for n in range(2)]
+    assert [each.wait(PATIENCE_S) for each in launchers] == [3, 3] and read("err").count("cause: rank 1") == 1
+
+
+@pytest.mark.parametrize("way", ["follow", "api"])
+def test_a_followed_program_and_the_api_restart_together(nodes, way):
+    code = "n=$(cat $(hostname) || echo 0); echo $((n + 1)) > $(hostname); [ $n = 1 ] || { [ $(hostname) = n0 ] ||"
+    target = ["sh", "-c", f"{code} {{ until [ -s n0 ]; do sleep 0.05; done; exit 3; }}; sleep 600; }}"]
+    plan = f"bindlaunch.make_plan({target}, nnodes=2, node_rank=sys.argv[1], master_addr='{FIRST}', cpu='off')"
+    program = (sys.executable, "-c", f"import bindlaunch, sys; sys.exit(bindlaunch.run({plan}, max_restarts=1))")
+    if way == "follow":
+        launchers = nodes.numbered(2, "--follow", "--max-restarts", 1, *target)
+    else:
+        launchers = [nodes.start(node, node, program=program) for node in range(2)]
+    assert (statuses(launchers), read("n0"), read("n1")) == ([0, 0], "2\n", "2\n"), launchers[0].said
+
+
+def test_usr1_and_usr2_reach_every_rank_once_whichever_launchers_get_them(nodes):
+    traps = "trap 'echo 1 in $RANK' USR1; trap 'echo 2 in $RANK' USR2"
+    launchers = nodes.numbered(3, "--join", "on", *RANK[:2], f"{traps}; {RANK[2]}")
+    attempt(0, 3)
+    launchers[2].process.send_signal(signal.SIGUSR1)
+    for each in launchers:
+        each.process.send_signal(signal.SIGUSR2)
+    wait_for(lambda: read("out").count("\n") >= 6)
+    write("done", "")
+    assert statuses(launchers) == [0] * 3
+    assert sorted(read("out").splitlines()) == [f"{number} in {rank}" for number in (1, 2) for rank in range(3)]
+
+
+@pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("node", [0, 1])
+def test_a_node_whose_ranks_have_finished_may_leave_while_another_saves(nodes, node, fault):
+    launchers = nodes.numbered(2, "--max-restarts", 1, *RANK[:2], f"{RANK[2]}; touch saved.$RANK")
+    attempt(0, 2)
+    write(f"exit.0.{node}", "0")
+    wait_for(lambda: any('"Ended"' in read(path) for path in Path(os.environ["XDG_STATE_HOME"]).glob("*/*")))
+    launchers[node].process.send_signal(fault)
+    assert launchers[node].status() == (0 if fault == signal.SIGTERM else -9)
+    with pytest.raises(subprocess.TimeoutExpired):
+        launchers[1 - node].process.wait(0.3)
+    write("done", "")
+    assert launchers[1 - node].status() == 0 and os.path.exists(f"saved.{1 - node}"), launchers[1 - node].said
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("node", "down_s"), [(0, 0), (1, 45)])
+def test_a_node_whose_link_was_down_comes_back(nodes, node, down_s):
+    launchers = nodes.numbered(2, "--max-restarts", 1, *(() if down_s else ("--node-timeout", 2)), *RANK)
+    attempt(0, 2)
+    nodes.network.link(node, "down")
+    time.sleep(down_s)
+    launchers[0].says("restart 1 of 1"), launchers[1].says("joins again if it can")
+    nodes.network.mend()
+    assert attempt(1, 2) == ["n0", "n1"]
+    write("done", "")
+    assert statuses(launchers) == [0, 0]
+
+
+@pytest.mark.long
+def test_staging_may_take_longer_than_the_node_timeout(nodes):
+    """While we hold a lease on the file, to open it blocks, as on a slow file system."""
+    handler = signal.signal(signal.SIGIO, signal.SIG_IGN)
+    with open(write("data", "1")) as leased:
+        fcntl.fcntl(leased, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        words = ("--join", "on", "--node-timeout", 2, "--rank-dir", "R{rank}", "--stage", "data", "cat", "data")
+        launchers = nodes.numbered(2, *words)
+        wait_for(lambda: fcntl.fcntl(leased, fcntl.F_GETLEASE) != fcntl.F_WRLCK)
+        time.sleep(6)
+        assert not os.path.exists("R0/log.txt")
+    signal.signal(signal.SIGIO, handler)
+    assert (statuses(launchers), read("R0/log.txt"), read("R1/log.txt")) == ([0, 0], "1", "1")
 
 
 SLOW_DEATH = """

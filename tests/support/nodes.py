@@ -106,11 +106,11 @@ class Nodes:
     def __init__(self, network, jobs):
         self.network, self._jobs, self._count = network, jobs, 0
 
-    def start(self, number, *arguments, env=None):
+    def start(self, number, *arguments, env=None, before=(), program=(*BINDLAUNCH, "--cpu", "off")):
         self._count += 1
         env = {"GLOO_SOCKET_IFNAME": "eth0", **(env or {})}
         with open(log := f"said.{self._count}", "wb") as stderr:
-            command = (*self.network.on(number), *BINDLAUNCH, "--cpu", "off", *arguments)
+            command = (*self.network.on(number), *before, *program, *arguments)
             return Launcher(self._jobs.popen(*command, env=env, stderr=stderr), log)
 
     def numbered(self, count, *arguments, **options):
