@@ -145,9 +145,10 @@ def _checked(pod: Pod) -> Pod:
 def pod_facts(env: Env) -> Optional[str]:
     """Return what the platform tells every pod of this job and no other, or None if we are in no pod.
 
-    RANK and WORLD_SIZE are no sign of one: people set them by hand, on machines that they share.
+    RANK and WORLD_SIZE alone are no sign of one: people set them by hand, on machines that they share. Nor is
+    Kubernetes alone, whose pod may be somebody's workstation.
     """
-    name = next((name for name, fits, _ in PLATFORMS if name != BY_RANK and fits(env)), None)
-    if not (name or "KUBERNETES_SERVICE_HOST" in env):
+    is_known = any(fits(env) for name, fits, _ in PLATFORMS if name != BY_RANK)
+    if not (is_known or ("KUBERNETES_SERVICE_HOST" in env and ("PET_NNODES" in env or _counts_pods(env)))):
         return None
     return " ".join(["pod", *(env.get(variable, "") for variable in JOB_IDS)])

@@ -51,7 +51,7 @@ def _secret(joining: Joining) -> tuple[bytes, str]:
         raise LaunchError(f"the nodes need a key, and {path} cannot be had: {error.strerror}", remedy=way_out) from None
     if not secret:
         raise LaunchError(f"the key file {path} is empty", remedy=f"delete it, or {way_out}")
-    if status.st_mode & 0o004 and not joining.pod_secret:
+    if status.st_mode & 0o077 and not joining.pod_secret:
         with contextlib.suppress(OSError):  # as after a copy. Some file systems have no modes
             os.chmod(path, userfile.PRIVATE)
     return secret, path

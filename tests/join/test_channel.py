@@ -65,11 +65,14 @@ def test_a_second_job_on_the_port_is_told_so_and_the_first_is_untouched(nodes, o
 
 
 def test_nodes_with_different_keys_both_give_the_line_that_mends_it(nodes):
+    """That they run in pods changes nothing, where no platform has made those one job."""
     homes = [os.path.abspath(f"home{node}") for node in range(2)]
 
     def start(node):
         words = ("--nnodes", 2, *STATIC, "--join", "on", "--node-rank", node, *RANK)
-        return nodes.start(node, *words, env={"HOME": homes[node], "XDG_CONFIG_HOME": ""})
+        return nodes.start(
+            node, *words, env={"HOME": homes[node], "XDG_CONFIG_HOME": "", "KUBERNETES_SERVICE_HOST": "x"}
+        )
 
     first, second = start(0), start(1)
     assert second.status() == 125 and f"`scp -p {FIRST}:.config/bindlaunch/key {homes[1]}/.config/" in second.said
