@@ -181,7 +181,7 @@ class JournalWriter:
                 else journal.append_in_history(self._id, self._size, entries)
             )
             text = str(size)
-            if path and not self._size:
+            if path and not self._size and not path.startswith("/proc/"):  # --hosts keeps that one elsewhere
                 journal.link_in_history(self._id, path)
         except OSError as error:
             text = f"cannot write {error.filename or 'it'} ({error.strerror})"

@@ -37,7 +37,6 @@ from bindlaunch.system import kernel
 from bindlaunch.system.limits import raise_limits
 
 SSH_OPTIONS = ("-T", "-o", "BatchMode=yes")  # after the user's own, which ssh prefers
-LOGIN_S = 30.0  # at least; a longer --node-timeout counts
 NEWS_S = 2.0  # for the journal to tell why a launcher has ended
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 1.0, 30.0  # between tries to start a lost node again
 HANG_UP_S = 5.0  # for the hosts to kill what is left
@@ -176,6 +175,7 @@ class Starter:
         settings = f"{job.node_timeout_s},{_kind_of(STDOUT)},{remote.SAME if merged else _kind_of(STDERR)}"
         lines = [
             f"cd {shlex.quote(job.folder)} || exit {NO_FOLDER}",
+            f"umask {job.umask:o}",
             f"test -x {python} || exit {NO_PYTHON}",
             *(f"export {name}={shlex.quote(value)}" for name, value in {**job.variables, **self._secrets}.items()),
             f"exec {python} -m bindlaunch run --remote={settings} {shlex.join(job.arguments(node))}\n",
@@ -217,8 +217,9 @@ class Starter:
                 login.send(self._master)
         if self._first is not None and self._first in self._statuses:
             return self._wind_up(self._first)
+        is_held_up = any(login.silent_since == NEVER for login in self._logins.values())  # by our own reader
         for node, since in [] if copy.end or self._stop_signal else list(self._gone_since.items()):
-            if not copy.attempts and (now > since + NEWS_S or not self._logins):
+            if not (copy.attempts or is_held_up) and (now > since + NEWS_S or not self._logins):
                 self._say(f"the job did not begin, because of {self._fate_of(node)}")
                 return self._statuses[node]
             if copy.attempts and self._job.supervision.restarts and (copy.is_waiting or now > since + 2 * NEWS_S):
@@ -228,7 +229,7 @@ class Starter:
         return self._stop_signal and 128 + self._stop_signal
 
     def _check(self, login: Login, now: float) -> None:
-        limit_s = self._job.node_timeout_s if login.is_started else max(LOGIN_S, self._job.node_timeout_s)
+        limit_s = max(self._job.node_timeout_s, 0 if login.is_started else remote.LOGIN_S)
         is_waiting_for_us = login.port_and_addresses and not login.is_started
         if not (login.is_closed or (now > login.silent_since + limit_s and not is_waiting_for_us)):
             return

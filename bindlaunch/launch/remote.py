@@ -12,6 +12,7 @@ import select
 import signal
 import struct
 import sys
+import tempfile
 import termios
 import threading
 import time
@@ -28,6 +29,7 @@ FRAME = struct.Struct("!BI")  # its kind, and the size of what follows
 JOURNAL, EXIT = 3, 4  # the kinds beside STDOUT and STDERR. An empty frame is a heartbeat
 HEARTBEAT, READER_GONE = 0, 128  # the bytes beside signals. A stream's number is added to the second
 BEAT_S = 0.25
+LOGIN_S = 30.0  # for a host to answer at first, unless --node-timeout is longer
 LINE_WAIT_S = 0.05  # for the rest of a line, so that another host's does not come in between
 CHUNK_BYTES = 1 << 16
 PIPE, SAME = "pipe", "same"  # what a stream is at the user's end, if it is not a terminal of ROWSxCOLUMNS
@@ -39,12 +41,15 @@ def fork_launcher(settings: str) -> tuple[dict[str, str], str]:
     client, _, server, *_ = [*os.environ.get("SSH_CONNECTION", "").split(), "-", "-", "-"]
     os.write(1, f"\n{READY} {claim_port()} {client} {server}\n".encode())
     line = b""
+    signal.alarm(round(min(2 * max(LOGIN_S, float(timeout_s)), 1e6)))  # the link is dead if it takes so long
     while not line.endswith(b"\n"):
         if not (byte := os.read(0, 1)):
             os._exit(REFUSED)
-        line += byte.strip(b"\0")
+        line += byte
+    signal.alarm(0)
     channels = {number: _channel(kind) for number, kind in zip((STDOUT, STDERR), streams) if kind != SAME}
-    journal, parent = os.memfd_create("journal"), os.getpid()
+    with tempfile.TemporaryFile() as nameless:
+        journal, parent = os.dup(nameless.fileno()), os.getpid()
     if launcher := os.fork():
         for _, end in channels.values():
             os.close(end)

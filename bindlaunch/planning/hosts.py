@@ -18,6 +18,7 @@ from bindlaunch.options.supervision import Supervision
 from bindlaunch.planning.observe import with_env_files
 from bindlaunch.planning.spec import NODE_TIMEOUT_S
 from bindlaunch.planning.target import interpreter
+from bindlaunch.topology.vendors import VISIBILITY_VARIABLES
 from bindlaunch.userfile import absolute, read_text
 
 MOST_HOSTS = 1024
@@ -32,6 +33,7 @@ class HostsJob(NamedTuple):
     slots: Sequence[Optional[int]]
     ssh: Sequence[str]
     folder: str
+    umask: int
     variables: Mapping[str, str]
     words: Sequence[str]  # that all launchers get
     supervision: Supervision
@@ -59,14 +61,21 @@ def hosts_job(given: Given, target: Sequence[str], notes: Notes) -> HostsJob:
     if twice := next((login for login in logins if logins.count(login) > 1), None):
         notes.warn(f"{twice} is named twice, so two nodes share its devices", remedy=f"for two ranks, write {twice}:2")
     own, carriers = as_options(dict(with_env_files(options.program, env, notes).env))
-    variables = {**{name: value for name, value in env.items() if SENT.fullmatch(name)}, **carriers}
+    variables = {**{name: value for name, value in env.items() if _is_sent(name)}, **carriers}
     if (python := interpreter(env)) != sys.executable:
         variables["PYTHON_EXEC"] = python
     passed = {**without(given, {**options_of(Hosts), **dict.fromkeys(("env", "env_file", "env_from"))})}
     if nnodes and nnodes.most > len(logins):
         passed["nnodes"] = f"{nnodes.fewest}:{len(logins)}"
     words, timeout_s = [*as_words(passed), *own, "--", *target], options.nodes.node_timeout or NODE_TIMEOUT_S
-    return HostsJob(logins, slots, hosts.ssh, absolute(os.curdir), variables, words, options.supervision, timeout_s)
+    os.umask(umask := os.umask(0o077))
+    return HostsJob(
+        logins, slots, hosts.ssh, absolute(os.curdir), umask, variables, words, options.supervision, timeout_s
+    )
+
+
+def _is_sent(name: str) -> bool:
+    return name in VISIBILITY_VARIABLES or bool(SENT.fullmatch(name))
 
 
 def _refuse_conflicts(options: LaunchOptions) -> None:

@@ -15,7 +15,19 @@ import pytest
 
 from tests.support import needs
 from tests.support.nodes import RANK, Launcher, attempt
-from tests.support.running import BINDLAUNCH, TAG, call, output, read, refusal, run, wait_for, wait_for_files, write
+from tests.support.running import (
+    BINDLAUNCH,
+    ROOT,
+    TAG,
+    call,
+    output,
+    read,
+    refusal,
+    run,
+    wait_for,
+    wait_for_files,
+    write,
+)
 
 pytestmark = [needs.namespaces, needs.programs("ip", "nsenter", "ssh", "sshd", "tcsh")]
 DESK = 3
@@ -199,6 +211,23 @@ def test_a_lost_node_is_started_again_while_restarts_are_left(start, network, jo
     assert job.status() == (143 if fault == "stopped" else 125) and job.said.count("node 1 (n1) was") == 2
 
 
+@pytest.mark.long
+@needs.module("torch")
+def test_ddp_trains_and_resumes_with_nothing_but_the_hosts_names(start):
+    job = start("a,b", "--max-restarts", 1, "--label", ROOT / "tests/support/resuming_job.py")
+    assert (job.status(), job.cause) == (0, ["cause: rank 1 on n1 was killed by SIGKILL"]), job.said
+    assert read("out").count("resumed at step 10") == read("out").count("final weights") == 2
+
+
+def test_a_range_goes_on_without_a_node_and_ends_with_the_jobs_status(start, jobs):
+    job = start("a,b,c", "--nnodes", "2:8", *RANK)
+    assert attempt(0, 3) == ["n0", "n1", "n2"]
+    on_host(jobs, 1)[1].kill()
+    assert attempt(1, 2) == ["n0", "n2"]
+    write("done", "")
+    assert job.status() == 0, job.said
+
+
 def test_the_job_ends_with_its_first_node(start, jobs):
     job = start("a,b", "--max-restarts", 3, write("saving.py", SAVING))
     wait_for_files("up.*", 2)
@@ -246,6 +275,7 @@ def test_any_command_may_stand_for_ssh():
     words = ("--ssh", shlex.join([str(own), "-x"]), "--cpu", "off", "sh", "-c", "echo $RANK of $WORLD_SIZE")
     assert sorted(output(run("--hosts", "127.0.0.[1-2]", *words)).splitlines()) == ["0 of 2", "1 of 2"]
     assert sorted(read("calls").splitlines()) == ["-x 127.0.0.1 sh", "-x 127.0.0.2 sh"]
+    assert [path.suffix for path in Path(os.environ["XDG_STATE_HOME"]).glob("*/*")] == [".journal"]
 
 
 @pytest.mark.parametrize(
