@@ -9,9 +9,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple, Optional
 
-from bindlaunch.errors import counted
+from bindlaunch.errors import InputError, counted
 from bindlaunch.idlist import parse_ids
 from bindlaunch.job.cause import Cause
+from bindlaunch.job.codec import typed
 
 # A rank can finish one of these only once every member's device has begun it.
 NEEDS_ALL = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce_scatter|barrier)")
@@ -50,6 +51,17 @@ class Dump(NamedTuple):
 
 _Groups = Mapping[str, Mapping[int, Progress]]
 _Found = dict[int, tuple[str, str]]  # each rank's kind and text
+
+
+def typed_dumps(plain: object) -> Mapping[int, Dump]:
+    """Return the dumps that a node has sent, or none if they are of another form."""
+    try:
+        dumps: Mapping[int, Dump] = typed(plain or {}, Mapping[int, Dump])
+        for members in {each.members for dump in dumps.values() for each in dump.groups}:
+            parse_ids(members)
+    except (ValueError, InputError):
+        return {}
+    return dumps
 
 
 def recorded_culprits(dumps: Mapping[int, Dump], hosts: Mapping[int, str]) -> list[Cause]:

@@ -94,10 +94,12 @@ FAILURES = (
             "node", "swap", "free space on that node's disk, or write elsewhere", "statvfs", explains=_WRITES),
     Failure("disk-full", r"No space left on device|Disk quota exceeded",
             "program", "stop", "free space on the disk, or write elsewhere", "errno", explains=_WRITES),
-    Failure("write-failed", r"PytorchStreamWriter failed|unexpected pos \d+ vs \d+",
-            "program", "once", "torch.save could not write: see whether the disk or your quota is full", "PyTorch"),
+    Failure("write-failed", r"PytorchStreamWriter failed|unexpected pos \d+ vs \d+|\d+ requested and \d+ written",
+            "program", "once", "a write was cut short: see whether the disk or your quota is full",
+            "PyTorch; NumPy"),
     Failure("torn-checkpoint", r"PytorchStreamReader failed",
-            "program", "stop", "the checkpoint is damaged: move it away, and resume from the one before", "PyTorch"),
+            "program", "stop", "the checkpoint is damaged: move it away, and resume from the one before", "PyTorch",
+            explains=("torn-checkpoint",)),
     Failure("open-files", r"Too many open files|received 0 items of ancdata",
             "program", "once", "raise `ulimit -n`, or use the sharing strategy file_system", "PyTorch; errno"),
     Failure("file-system", r"Stale file handle|Input/output error|Transport endpoint is not connected",
@@ -228,6 +230,8 @@ FAILURES = (
 BY_NAME = {row.name: row for row in FAILURES}
 BY_XID = {xid: row for row in FAILURES for xid in row.xids}
 LOGGED = tuple(row for row in FAILURES if row.is_logged)
+# What is on the disks may explain these.
+OF_FILES = {*_WRITES, "torn-checkpoint", "shm-full", "nccl-shm", "bus-error", "loader-killed"}
 XID_LINE = r"NVRM: Xid \((?:PCI:)?([0-9a-fA-F:.]+)\): (\d{1,4})\b"
 
 

@@ -8,7 +8,7 @@ from bindlaunch.control.suspect import suspects
 from bindlaunch.control.verdict import culprits
 from bindlaunch.errors import REFUSED
 from bindlaunch.job.cause import Cause, Ending, Evidence
-from bindlaunch.job.events import AttemptEnded, Leaving
+from bindlaunch.job.events import AttemptEnded, Findings, Leaving
 from bindlaunch.options.supervision import TIMED_OUT
 
 MOST_CULPRITS = 32
@@ -32,8 +32,7 @@ def outcome(attempt: Attempt, is_alone: bool, now: float) -> AttemptEnded:
         if trouble.kind == "refusal" or (trouble.kind == "lost" and not is_alone):
             return ended._replace(text=text)
         return ended._replace(state="stopped", text=text + _how_the_ranks_ended(attempt, now))
-    is_blamed = causes and causes[0].host and causes[0].kind != "victim" and causes[0].rank in attempt.endings
-    ended = ended._replace(culprits=causes, node=attempt.endings[causes[0].rank][0].id if is_blamed else None)
+    ended = ended._replace(culprits=causes, node=_blamed_node(attempt, causes[0]) if causes else None)
     if isinstance(trouble, Hang):
         return ended._replace(state="hung", status=TIMED_OUT, trouble="hang", text=trouble.text)
     return ended._replace(status=trouble.status or REFUSED, trouble="failure", first_failed=trouble)
@@ -45,14 +44,56 @@ def departure_text(node: Member, leaving: Leaving, is_alone: bool) -> str:
 
 def hang_suspects(attempt: Attempt) -> list[Cause]:
     """Return the ranks that hold up the others, now that the nodes have looked."""
-    return suspects(attempt.views)
+    seen, recorded = suspects(attempt.views), _recorded(attempt, were_requested=True)
+    if not recorded or (seen and seen[0].certain):
+        return seen
+    by_rank = {cause.rank: cause for cause in seen}  # its stack tells more of what a rank does
+    return [by_rank.get(cause.rank, cause) for cause in recorded]
+
+
+def _blamed_node(attempt: Attempt, cause: Cause) -> str | None:
+    known = attempt.endings.get(cause.rank if cause.started_by is None else cause.started_by)
+    return known[0].id if known and cause.host and cause.kind != "victim" else None
 
 
 def _causes(attempt: Attempt, trouble: Trouble) -> list[Cause]:
     if isinstance(trouble, Hang):
         return hang_suspects(attempt)
+    if not isinstance(trouble, Ending):
+        return []
     evidence = [each for each in attempt.findings if isinstance(each, Evidence)]
-    return culprits(attempt.ordered_endings(), evidence) if isinstance(trouble, Ending) else []
+    causes = culprits(attempt.ordered_endings(), evidence)
+    causes = _among_workers(attempt, causes, evidence) or causes
+    is_open = causes and causes[0].kind in ("victim", "unresponsive")
+    return (_recorded(attempt, were_requested=False) if is_open else None) or causes
+
+
+def _among_workers(attempt: Attempt, causes: list[Cause], evidence: list[Evidence]) -> list[Cause]:
+    """Return the culprits among the workers of followed programs, unless those programs' own endings say more."""
+    workers: dict[int | str, tuple[int | str, Ending]] = {}
+    findings = [each for each in attempt.findings if isinstance(each, Findings) and each.workers]
+    for finding in findings:
+        # Each node's output implies ranks that it does not show, which may be another node's.
+        for each in (each for each in finding.workers if each.status or not findings[1:]):
+            workers.setdefault(each.rank, (finding.target, each))
+    found = culprits([each for _, each in workers.values()], [each._replace(ranks=()) for each in evidence])
+    is_settled = causes and causes[0].certain and causes[0].kind in ("signal", "oom")
+    if not found or is_settled or found[0].rank in ("a rank", "the job"):
+        return []
+    return [cause._replace(started_by=workers[cause.rank][0]) for cause in found]
+
+
+def _recorded(attempt: Attempt, were_requested: bool) -> list[Cause]:
+    sent = [
+        each.dumps for each in attempt.findings if isinstance(each, Findings) and each.were_requested == were_requested
+    ]
+    if not any(sent):
+        return []
+    from bindlaunch.control.collectives import recorded_culprits, typed_dumps
+
+    dumps = {rank: dump for each in sent for rank, dump in typed_dumps(each).items()}
+    hosts = {rank: ending.host for rank, (_, ending) in attempt.endings.items() if isinstance(rank, int)}
+    return recorded_culprits(dumps, hosts)
 
 
 def _departure_behind(attempt: Attempt, first: Member, causes: list[Cause]) -> tuple[Member, Trouble] | None:

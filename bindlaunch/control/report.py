@@ -22,7 +22,9 @@ def failure_report(
 ) -> Message | None:
     """The last three are this node's. Return nothing if the rank at fault is on another."""
     first, cause = attempt.first_failed, attempt.cause
-    ending = next((each for each in endings if first and each.rank == (cause or first).rank), None)
+    worker = cause if cause and cause.started_by is not None else None
+    at_fault = worker.started_by if worker else first and (cause or first).rank
+    ending = next((each for each in endings if each.rank == at_fault), None)
     if not (first and ending):
         return None
     rank, process = ranks[ending.rank], next(each for each in processes if each.rank == ending.rank)
@@ -31,17 +33,19 @@ def failure_report(
         f"{device.vendor} device {device.index}" + (f" at {device.location.pci}" if device.location.pci else "")
         for device in rank.devices
     ]
-    what = cause.text if cause and ending.rank != first.rank else _how_it_ended(ending)
+    what = cause.text if cause and not worker and ending.rank != first.rank else _how_it_ended(ending)
     stopped = sum(each.stopped for each in endings if each is not ending)
     lines = [f"{rank.name} {what} ({', '.join(place)})" + (f"; stopped {counted(stopped, 'other')}" if stopped else "")]
-    if ending.rank != first.rank:
+    if worker:
+        lines.append(f"its worker, {rank_name(worker.rank)}, {worker.text}")
+    elif ending.rank != first.rank:
         lost = ", having lost a peer" if is_victim(first) else ""
         guess = "" if cause and cause.certain else f"; that {rank.name} is the cause is a guess"
         lines.append(f"{rank_name(first.rank)} {_how_it_ended(first)} first{lost}{guess}")
     elif cause and cause.kind == "victim":
         lines.append(f"it {cause.text}, so the cause is probably another rank, or the network")
-    elif cause and cause.kind not in ("exit", "signal", "oom"):
-        lines.append(f"{'all ranks' if cause.all_ranks else 'it'} {cause.text}")
+    elif cause and cause.kind != "oom" and cause.text != _how_it_ended(ending):
+        lines.append(f"it {cause.text}")
     if ending.oom:
         strict = "; --mem node confines a rank to its own nodes" if rank.memory.policy == "node" else ""
         lines.append(f"out of memory: the kernel killed a process of this cgroup during the run{strict}")

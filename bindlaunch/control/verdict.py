@@ -8,7 +8,6 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Optional
 
 from bindlaunch.control.failures import ANY, BY_NAME, FAILURES
-from bindlaunch.control.rank_errors import MESSAGE_LINES as MESSAGE_LINES
 from bindlaunch.control.rank_errors import read_error
 from bindlaunch.errors import counted
 from bindlaunch.job.cause import Cause, Ending, Evidence, RankError
@@ -64,12 +63,6 @@ def lacks_culprit(endings: Collection[Ending]) -> bool:
 def is_victim(ending: Ending) -> bool:
     """Say whether the rank's own words are that a peer has gone, or has not answered."""
     return _rank(ending).is_victim
-
-
-def gist(ending: Ending) -> Ending:
-    """Return an ending that weighs the same, with nothing of the rank's output but the first line of its error."""
-    lines = None if ending.last_lines is None else ()
-    return ending._replace(error=_read(ending), exception=None, last_lines=lines)
 
 
 def classified(cause: Cause, failure: Optional[str]) -> Cause:

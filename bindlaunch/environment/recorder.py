@@ -19,7 +19,7 @@ def wants_recorder(rank: RankPlan, supervision: Supervision) -> bool:
 
 
 def recorder_variables(
-    rank: RankPlan, supervision: Supervision, inherited: Mapping[str, str], folder: str
+    rank: RankPlan, supervision: Supervision, inherited: Mapping[str, str], folder: str, dump_folder: str | None = None
 ) -> dict[str, str]:
     """`folder` must exist, on a local disk: a rank fails if it cannot make its pipe there."""
     given = {**inherited, **rank.env}
@@ -29,7 +29,7 @@ def recorder_variables(
     # One spelling overrides another, so what the user has set under any goes to all.
     env = {
         **dict.fromkeys(SIZE_VARIABLES, size),
-        **dict.fromkeys(DUMP_VARIABLES, _first(given, DUMP_VARIABLES) or f"{folder}/trace_"),
+        **dict.fromkeys(DUMP_VARIABLES, _first(given, DUMP_VARIABLES) or f"{dump_folder or folder}/trace_"),
         **dict.fromkeys(PIPE_VARIABLES, f"{folder}/request_"),
         "TORCH_NCCL_DUMP_ON_TIMEOUT": "1",  # without it the pipe is read only every 8 minutes
         "TORCH_HCCL_DUMP_ON_TIMEOUT": "1",

@@ -59,3 +59,4 @@ class Cause(NamedTuple):
     advice: Advice = "retry"
     fingerprint: str = ""  # equal when the same error recurs, on any rank; empty if there is too little to tell
     all_ranks: bool = False  # they all failed alike
+    started_by: Union[int, str, None] = None  # the followed program, if the rank is a worker of one

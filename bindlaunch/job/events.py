@@ -6,7 +6,7 @@ Journals are stored, so a field is only ever added here, with a default. Times a
 # No `from __future__ import annotations`: NamedTuple would compile each one at every launch.
 from collections.abc import Mapping, Sequence
 from signal import Signals
-from typing import Literal, NamedTuple, Optional, Union
+from typing import Any, Literal, NamedTuple, Optional, Union
 
 from bindlaunch.job.cause import Cause, Ending, Evidence
 from bindlaunch.job.stacks import RankView
@@ -129,6 +129,15 @@ class Stacks(NamedTuple):
     views: Sequence[RankView]
 
 
+class Findings(NamedTuple):
+    """What else a node has found for the verdict."""
+
+    dumps: Any = ()  # the flight recorder's, by rank, in JSON's types: control/collectives.py has their records
+    were_requested: bool = False  # else the ranks wrote them when a collective timed out
+    workers: Sequence[Ending] = ()  # those of a followed program, as far as its output tells
+    target: Union[int, str] = 0  # that program
+
+
 class Reading(NamedTuple):
     """What a rank's node has seen that bears on the next attempt or round."""
 
@@ -172,7 +181,7 @@ class Tick(NamedTuple):
     """Time has passed."""
 
 
-NodeEvent = Union[Offer, Running, Progress, Failed, Stacks, Evidence, Reading, Ended, Leaving, Signal]
+NodeEvent = Union[Offer, Running, Progress, Failed, Stacks, Evidence, Findings, Reading, Ended, Leaving, Signal]
 
 
 # From the coordinator to the nodes

@@ -6,6 +6,7 @@ A dead file server or a sick driver can block any of these calls for good, so th
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import time
@@ -25,6 +26,7 @@ from bindlaunch.topology.vendors import BY_NAME
 GIB = 1 << 30
 FULL_BYTES, FULL_SHARE = 64 << 20, 0.01  # a disk is full if it has less free than both
 LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "tmpfs", "overlay")
+SEARCH_S = 0.5  # for a file that was cut short
 WAIT_MS = 60_000
 
 
@@ -39,14 +41,14 @@ def gather(
     source = source or LiveSource()
     yield from _vanished(ranks, source)
     yield from kernel_reports(_kernel_log(since), ranks, pids)
-    yield from _full_disks(["/dev/shm", *folders], source)
+    yield from _full_disks(["/dev/shm", *folders], since)
     for name in {device.vendor for rank in ranks for device in rank.devices} & BY_NAME.keys():
         with contextlib.suppress(ToolError):
             yield from _strangers(name, ranks, pids, source)
         with contextlib.suppress(ToolError):
             yield from _memory_errors(name, ranks, source)
     # torch.save does not say where it could not write.
-    yield from _full_disks(list(_mounts(source)), source)
+    yield from _full_disks(list(_mounts()), since)
 
 
 def watch_devices(ranks: Sequence[RankPlan], report: Callable[[Evidence], None]) -> None:
@@ -98,14 +100,14 @@ def _xid(number: int, device: Device, ranks: Sequence[RankPlan]) -> Iterator[Evi
 
 
 def _vanished(ranks: Sequence[RankPlan], source: Source) -> Iterator[Evidence]:
-    """A container may hide the whole bus."""
+    """Where none of the planned ones shows, a container hides them, or the plan is of another machine."""
     present = source.names("sys/bus/pci/devices")
     for address, device in _devices(ranks).items():
-        if present and address not in present:
+        if address not in present and not _devices(ranks).keys().isdisjoint(present):
             yield _about(device, "device-lost", "has vanished from the PCI bus", ranks)
     planned = {nic.label for rank in ranks for nic in rank.nics if nic.active}
-    up = {nic.label for nic in read_nics(source, PciTree(source, {}, frozenset())) if nic.active} if planned else set()
-    for label in sorted(planned - up):
+    ports = {nic.label: nic.active for nic in read_nics(source, PciTree(source, {}, ()))} if planned else {}
+    for label in sorted(label for label in planned if not ports.get(label) and not planned.isdisjoint(ports)):
         users = [rank for rank in ranks if label in [nic.label for nic in rank.nics]]
         yield _evidence("port-down", f"port {label} has gone down", users)
 
@@ -133,9 +135,9 @@ def kernel_reports(
                     yield _evidence("oom-kill", "the kernel killed it for lack of memory", [rank])
 
 
-def _mounts(source: Source) -> dict[str, str]:
+def _mounts() -> dict[str, str]:
     """Return the type of each file system that can be written to, by its mount point."""
-    rows = [line.split() for line in (source.read("proc/self/mounts") or "").splitlines()]
+    rows = [line.split() for line in (LiveSource().read("proc/self/mounts") or "").splitlines()]
     return {
         re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), row[1]): row[2]
         for row in rows
@@ -143,8 +145,8 @@ def _mounts(source: Source) -> dict[str, str]:
     }
 
 
-def _full_disks(folders: Sequence[str], source: Source) -> Iterator[Evidence]:
-    mounts = _mounts(source)
+def _full_disks(folders: Sequence[str], since: float) -> Iterator[Evidence]:
+    mounts = _mounts()
     for folder in dict.fromkeys(folders):
         with contextlib.suppress(OSError):
             size = os.statvfs(folder)
@@ -155,9 +157,39 @@ def _full_disks(folders: Sequence[str], source: Source) -> Iterator[Evidence]:
             mount = max((each for each in mounts if f"{path}/".startswith(f"{each.rstrip('/')}/")), key=len, default="")
             is_local = mounts.get(mount) in LOCAL_FILE_SYSTEMS
             failure = "shm-full" if mount == "/dev/shm" else "local-disk-full" if is_local else "disk-full"
-            yield _evidence(
-                failure, f"the disk at {mount or path} " + ("is full" if lacks_room else "has no free inode")
-            )
+            written = [file for when, file in _newest_files(path) if when >= since - 1 and _is_own(file)]
+            last = f", and the job's last file there is {written[0]}" if written else ""
+            state = "is full" if lacks_room else "has no free inode"
+            yield _evidence(failure, f"the disk at {mount or path} {state}{last}")
+
+
+def _is_own(path: str) -> bool:
+    """Logs are written to the end, so they would always be the newest."""
+    return not path.endswith((".log", ".out", ".err", ".json")) and os.stat(path).st_uid == os.geteuid()
+
+
+def damaged_checkpoint(folder: str) -> Iterator[Evidence]:
+    """torch.save writes a zip archive, whose index comes last."""
+    import zipfile
+
+    for _, path in _newest_files(folder)[:20]:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            if file.read(4) == b"PK\x03\x04" and not zipfile.is_zipfile(file):
+                yield _evidence("torn-checkpoint", f"{path} is cut short")
+                return
+
+
+def _newest_files(folder: str) -> list[tuple[float, str]]:
+    """Return the times and paths of the files nearest to the folder and on its disk, the newest first."""
+    found, queue, end = [], [os.path.abspath(folder)], time.monotonic() + SEARCH_S
+    for each in queue:
+        with contextlib.suppress(OSError), os.scandir(each) as entries:
+            for entry in itertools.takewhile(lambda _: time.monotonic() < end, entries):
+                if entry.is_file(follow_symlinks=False):
+                    found.append((entry.stat().st_mtime, entry.path))
+                elif entry.is_dir(follow_symlinks=False) and entry.name[0] != "." and not os.path.ismount(entry):
+                    queue.append(entry.path)
+    return sorted(found, reverse=True)
 
 
 def _strangers(

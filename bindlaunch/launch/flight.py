@@ -48,8 +48,7 @@ def request_dumps(env: Mapping[str, str], ranks: Sequence[int], wait_s: float = 
                 if _stamp(path) not in (before[path], None):
                     with contextlib.suppress(InputError, OSError):  # it may be half written
                         dumps[rank] = _read(path, moving_after=began - CLOCK_SLACK_S)
-                        if dumps[rank].is_moving:  # a later failure must not be judged by it
-                            os.unlink(path)
+                        os.unlink(path)  # the job may go on, and a later failure must not be judged by it
     return dumps
 
 

@@ -7,11 +7,11 @@ process group, and it adopts orphans, so that neither setsid nor a double fork t
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from bindlaunch import processes
-from bindlaunch.job.events import JobEnded, Running
+from bindlaunch.job.events import Failed, JobEnded, Running
 from bindlaunch.job.local import Action
 from bindlaunch.job.spec import JobSpec
 from bindlaunch.launch.agent import Agent, Link
@@ -20,6 +20,7 @@ from bindlaunch.launch.observer import Context, Observer, Seen
 from bindlaunch.launch.spawn import Spawner
 from bindlaunch.launch.stacks.observer import StackObserver
 from bindlaunch.launch.tree import kill_now
+from bindlaunch.policies.plan import RankPlan
 from bindlaunch.system import kernel
 from bindlaunch.system.limits import lowering_calls
 
@@ -63,6 +64,7 @@ def _observers(context: Context) -> Iterator[Observer]:
     spec = context.spec
     yield LateProgress(context)  # first, so that no rank is aborted for its stack while it saves
     yield StackObserver(context)
+    yield LateFindings(context)
     if spec.run_folder:
         from bindlaunch.launch.record import RunRecord
 
@@ -112,3 +114,44 @@ class LateProgress(Observer):
 
         self._observer = ProgressObserver(self._context)
         return self._observer
+
+
+class LateFindings(Observer):
+    """Loads the observer of findings at the first failure, unless there are other nodes, or devices to watch."""
+
+    def __init__(self, context: Context) -> None:
+        self._context, self._observer, spec = context, Observer(), context.spec
+        self._is_loaded = False
+        if spec.supervision.restarts:
+            context.loop.call_later(_load_verdict, WATCH_AFTER_S)
+        if spec.joining or (
+            spec.plan.ranks[0].devices and (spec.supervision.restarts or spec.supervision.hang_timeout)
+        ):
+            self._load()
+        elif spec.plan.ranks[0].devices:
+            context.loop.call_later(self._load, WATCH_AFTER_S)
+
+    def variables(self, rank: RankPlan) -> Mapping[str, str]:
+        return self._observer.variables(rank)
+
+    def see(self, record: Seen) -> None:
+        if isinstance(record, Failed):
+            self._load()
+        self._observer.see(record)
+
+    async def before(self, action: Action) -> None:
+        await self._observer.before(action)
+
+    def _load(self) -> None:
+        from bindlaunch.launch.findings import FindingsObserver
+
+        if not self._is_loaded:
+            self._observer, self._is_loaded = FindingsObserver(self._context), True
+
+
+def _load_verdict() -> None:
+    """A restart would otherwise wait while the table of failures is compiled."""
+    from bindlaunch.control import outcome, rank_errors, report  # noqa: F401
+    from bindlaunch.launch import findings  # noqa: F401
+
+    rank_errors.read_error("RuntimeError: none")

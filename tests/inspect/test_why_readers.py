@@ -7,7 +7,6 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bindlaunch.control.verdict import gist, judge
 from bindlaunch.inspect.why.account import Account, Period, merged
 from bindlaunch.inspect.why.finding import accounts
 from bindlaunch.inspect.why.logs import recorded_causes
@@ -21,7 +20,7 @@ from bindlaunch.launch.output.text import KEPT_LINES, LINE_WIDTH, last_lines, re
 from bindlaunch.masking import masked
 from bindlaunch.slurm.client import listed_jobs
 from tests.launch.test_stacks import job
-from tests.launch.test_verdict import BAD, GLOO, HANDLING, STOPPED, traceback
+from tests.launch.test_verdict import GLOO
 from tests.test_parsers import damaged, result_or_refusal, with_one_value_replaced
 
 FEWER = settings(max_examples=settings().max_examples // 2)
@@ -51,7 +50,6 @@ RECORD = {
 }
 ACCOUNT = Account("pid 7", "n", ["python"], "running", None, [Period("running", None, [CAUSE])], ENDINGS, VIEWS, [])
 ENTRY = {"process_group": ["0", "x"], "collective_seq_id": 1, "profiling_name": "nccl:all_reduce", "state": "started"}
-SAID = ["\n".join(lines) for lines in (traceback(GLOO), [*traceback(BAD), HANDLING, *traceback(GLOO)], traceback(BAD))]
 
 
 def encoded(text):
@@ -98,13 +96,6 @@ def test_error_files(text):
     Path("error.json").write_bytes(encoded(text))
     exception = recorded_exception("error.json")
     assert exception is None or exception.splitlines()[0]
-
-
-@FEWER
-@given(st.lists(st.tuples(damaged(*SAID), st.sampled_from([{"status": 1}, {"status": 0}, STOPPED])), max_size=3))
-def test_the_gist_of_any_output_gives_the_same_verdict(ranks):
-    endings = [Ending(n, "n", last_lines=last_lines(encoded(said)), **end) for n, (said, end) in enumerate(ranks)]
-    assert judge(map(gist, endings)) == judge(endings)
 
 
 @FEWER

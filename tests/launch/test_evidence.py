@@ -118,4 +118,8 @@ def test_a_full_disk_is_found_though_nobody_named_it():
     script = 'mount -t tmpfs -o size=1m none "small disk"; "$@"; head -c 2000000 /dev/zero >"small disk/x"; "$@"'
     printed = output(call("unshare", "--mount", "sh", "-c", script, "-", sys.executable, "-c", code))
     before, after = ([each[1:3] for each in json.loads(line) if "small" in each[2]] for line in printed.splitlines())
-    assert (before, after) == ([], [["local-disk-full", f"the disk at {os.path.realpath('small disk')} is full"]])
+    disk = os.path.realpath("small disk")
+    assert (before, after) == (
+        [],
+        [["local-disk-full", f"the disk at {disk} is full, and the job's last file there is {disk}/x"]],
+    )

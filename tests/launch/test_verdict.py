@@ -157,7 +157,7 @@ def test_what_one_nodes_ranks_alone_lack_is_that_nodes_fault():
         return facts(judge(each._replace(host=f"n{each.rank // 2}") for each in endings(*ranks)))
 
     assert on_two_nodes(lacking, lacking, raised(NO_ID), STOPPED) == (0, "n0", "node", "swap", False)
-    assert on_two_nodes(lacking, lacking, STOPPED, STOPPED) == (0, "n0", "program", "stop", False)
+    assert on_two_nodes(lacking, lacking, STOPPED, STOPPED) == (0, "n0", "program", "once", False)
 
 
 def test_every_rank_with_a_fault_of_its_own_is_a_culprit():

@@ -40,7 +40,7 @@ def test_a_loop_of_warnings_is_caught_and_its_rank_is_named(jobs):
     [
         pytest.param(case, id=str(case), marks=() if str(case) == "stuck-standin-live" else pytest.mark.long)
         for case in blame.CASES
-        if case.backend == "standin" and case.is_live
+        if case.kind != "oom" and (case.backend == "standin" or not case.is_live)  # test_why.py has the others
     ],
 )
 def test_the_rank_that_broke_is_named_with_no_option(case):

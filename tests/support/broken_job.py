@@ -112,6 +112,14 @@ def mismatch(backend):
     backend.barrier()
 
 
+def skips(_):
+    """It needs a result that its device never gives, so its stack looks like a victim's."""
+    from standin import Result
+
+    announce()
+    Result("all_reduce").to("cpu")
+
+
 def stopped(_):
     announce()
     os.kill(os.getpid(), signal.SIGSTOP)
@@ -145,6 +153,7 @@ KINDS = {
     "warning-loop": warning_loop,
     "stuck-loader": lambda _: load(read_from_a_dead_server),
     "mismatch": mismatch,
+    "skips": skips,
     "stopped": stopped,
     "straggler": straggler,
 }

@@ -14,6 +14,7 @@ import threading
 import time
 import traceback
 from functools import partial
+from pathlib import Path
 
 LIBC = ctypes.CDLL(None)
 CODES = {"all_reduce": b"r", "barrier": b"b"}
@@ -39,7 +40,8 @@ class Backend:
         self._stem = f"standin.{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._pipe = None
         if stem := os.environ.get("TORCH_NCCL_DEBUG_INFO_PIPE_FILE"):
-            os.mkfifo(path := f"{stem}{self.rank}.pipe")
+            Path(path := f"{stem}{self.rank}.pipe").unlink(missing_ok=True)
+            os.mkfifo(path)
             self._pipe = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         self._sent = os.open(f"{self._stem}.{self.rank}", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         while not all(os.path.exists(f"{self._stem}.{rank}") for rank in range(self.size)):

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from bindlaunch import processes
+from bindlaunch.control.collectives import recorded_culprits, typed_dumps
 from bindlaunch.errors import InputError
 from bindlaunch.inspect.why.account import Account, Period, period, weigh
 from bindlaunch.inspect.why.logs import recorded_causes
@@ -89,6 +90,8 @@ def _account(answer: Answer, process: processes.Process) -> Account:
     endings, views, notes = answer.endings, answer.views, list[str]()
     prefixes = [os.path.join(f"/proc/{process.pid}/cwd", prefix) for prefix in answer.flight_recorder]
     recorded = recorded_causes(dumps_between(prefixes, os.geteuid(), answer.started, time.time()), endings, notes)
+    hosts = {each.rank: each.host for each in endings if isinstance(each.rank, int)}
+    recorded = recorded_culprits(typed_dumps(answer.dumps), hosts) or recorded
     attempts = list(map(period, answer.earlier))
     if any(ending.status is None for ending in endings) or not attempts:
         attempts.append(Period("running", None, weigh(endings, views, recorded), started=answer.started))

@@ -4,11 +4,11 @@ import os
 import signal
 import time
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bindlaunch.environment.recorder import dump_prefixes
 from bindlaunch.job.cause import Ending
-from bindlaunch.job.codec import encode
+from bindlaunch.job.codec import encode, plain
 from bindlaunch.job.events import AttemptEnded
 from bindlaunch.job.stacks import ANSWER_S, RankView
 from bindlaunch.launch.observer import Context
@@ -25,6 +25,7 @@ class Answer(NamedTuple):
     endings: Sequence[Ending]
     views: Sequence[RankView]
     flight_recorder: Sequence[str]
+    dumps: Any = ()  # as in events.Findings
 
 
 def answer(
@@ -45,9 +46,21 @@ def answer(
         [workers.ending(each, with_error=each in workers.all) for each in shown],
         look(context, span_s, memories),
         dump_prefixes(workers.plan.ranks, workers.inherited),
+        requested_dumps(context),
     )
     with open(asker, "wb") as stream:
         stream.write(encode(reply))
+
+
+def requested_dumps(context: Context) -> object:
+    """Return the dumps of the ranks that have a pipe, in JSON's types."""
+    from bindlaunch.launch.findings import recorder_environment
+    from bindlaunch.launch.flight import request_dumps
+
+    workers, first = context.workers, context.workers.plan.ranks[0]
+    env = {**workers.inherited, **first.env, **recorder_environment(context, first)}
+    running = [each.id for each in workers.followed() or workers.all if each.status is None]
+    return plain(request_dumps(env, [rank for rank in running if isinstance(rank, int)]))
 
 
 def look(context: Context, span_s: float, memories: Mapping[int, int]) -> Sequence[RankView]:

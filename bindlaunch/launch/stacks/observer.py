@@ -13,6 +13,7 @@ import resource
 import signal
 import sys
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from bindlaunch import processes
 from bindlaunch.job import events, local
@@ -99,12 +100,19 @@ class StackObserver(Observer):
 
             return look(context, SPAN_S, memories)
 
+        def ask() -> object:
+            from bindlaunch.launch.stacks.answering import requested_dumps
+
+            return requested_dumps(context)
+
         def is_too_late() -> bool:
             return context.is_stopping() or not context.tree.running
 
         with open_memories(self._context.tree) as memories:
             views = await context.forks.call(look, Sequence[RankView], is_too_late, ANSWER_S, memories.values())
         self._views = views or ()
+        if may_have_pipes(context) and (dumps := await context.forks.call(ask, Any, is_too_late, ANSWER_S)):
+            context.tell(events.Findings(dumps, were_requested=True))
         context.tell(events.Stacks(self._views))
 
     def _accept(self) -> None:
@@ -128,6 +136,11 @@ class StackObserver(Observer):
             ):  # the asker sees its stream close
                 self._context.forks.start(answer, {asker, *memories.values()})
         os.close(asker)
+
+
+def may_have_pipes(context: Context) -> bool:
+    """Say whether the flight recorder can be asked, which it can only on devices."""
+    return any(rank.devices for rank in context.workers.plan.ranks)
 
 
 @contextlib.contextmanager
