@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 import bindlaunch
-from benchmarks import warm
+from benchmarks import bad_night, warm
 from benchmarks.following import following
 from benchmarks.hardware import doctoring, locating
 from benchmarks.joining import joining, many_launchers, many_nodes
@@ -185,7 +185,13 @@ BENCHMARKS = {
         tuning,
     )
 }
-ON_REQUEST = {"naming": naming, "reading_logs": reading_logs, "reading_dumps": reading_dumps, **warm.BENCHMARKS}
+ON_REQUEST = {
+    "naming": naming,
+    "reading_logs": reading_logs,
+    "reading_dumps": reading_dumps,
+    **warm.BENCHMARKS,
+    **bad_night.BENCHMARKS,
+}
 
 
 def main() -> None:

@@ -152,3 +152,13 @@ def test_where_stacks_cannot_be_read_a_hung_rank_saves_first_and_past_its_grace(
     text = "signal.signal(signal.SIGTERM, lambda *_: (save(), os._exit(1))); print('up'); time.sleep(1000)"
     assert jobs.run("--start-timeout", 60, "--hang-timeout", 0.3, "--grace", 1, script(text), env=broken) == 124
     assert read("last.pt") == "x" * 20 and "waiting for a save" in read("err")
+
+
+@needs.programs("py-spy")
+def test_with_no_option_a_stall_is_named_and_the_job_goes_on(jobs):
+    soon = "from bindlaunch.control import pace; pace.STALL_S = 0.6; from bindlaunch.cli.main import main; main()"
+    text = "while not os.path.exists('go'): time.sleep(0.05)"
+    job = jobs.popen(sys.executable, "-c", soon, script(text))
+    wait_for(lambda: "stood still" in read("err"))
+    write("go", "")
+    assert job.wait(60) == 0 and read("err").count("bindlaunch:") == 1
