@@ -15,8 +15,8 @@ STEP_NAMES = ("step", "global_step", "iter", "iteration", "update")
 NAMES = (*STEP_NAMES, "epoch", "batch")  # these count even if they are printed once
 IDENTIFIERS = ("rank", "gpu", "cuda", "device", "node", "worker", "process", "pid", "line", "frame", "attempt")
 MOST_COUNTERS, RISING_VALUES = 32, 10
-# Colours, addresses, dates, and fractions, times and percentages.
-NOT_COUNTED = r"\x1b\[[0-9;]*.|\b0x\w+|\b\d+[-/]\d+[-/]\d+|\b\d+(?:(?:[.:]\d+)+(?:,\d+|e[-+]?\d+)?|%)"
+# Colours, addresses, ports, dates, and fractions, times and percentages.
+NOT_COUNTED = r"\x1b\[[0-9;]*.|\b0x\w+|\]:\d+|\b\d+[-/]\d+[-/]\d+|\b\d+(?:(?:[.:]\d+)+(?:,\d+|e[-+]?\d+)?|%)"
 NUMBER = r"(?:\b([A-Za-z_]{1,20})[^\w\n]{1,3}|\b)(\d{1,12})(?: ?/ *(\d{1,12}))?\b"
 
 

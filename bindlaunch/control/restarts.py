@@ -41,13 +41,20 @@ def decide(history: Sequence[AttemptEnded], rules: Rules, nodes: int) -> Decisio
         within = f" within {rules.restart_window_s:g} s" if rules.restart_window_s else ""
         reason = f"giving up after {counted(terms.max_restarts, 'restart')}{within}"
         return Decision("give-up", reason, "a higher --max-restarts allows more")
-    back_off_s = min(FIRST_BACK_OFF_S * 2 ** min(restart - 1, 16), LONGEST_BACK_OFF_S)
-    pause_s = 0 if restart == 1 and rules.is_warm else back_off_s
+    pauses = min(restart, _failures_in_a_row(history))
+    back_off_s = min(FIRST_BACK_OFF_S * 2 ** min(pauses - 1, 16), LONGEST_BACK_OFF_S)
+    pause_s = 0 if pauses == 1 and rules.is_warm else back_off_s
     if blame and last.cause:
         return Decision("replace", blame, last.cause.remedy, restart, pause_s, last.node)
     return Decision(
         "replace" if has_left and nodes >= terms.fewest else "restart", _hope(history), "", restart, pause_s
     )
+
+
+def _failures_in_a_row(history: Sequence[AttemptEnded]) -> int:
+    """Count the attempts since the one that has come farthest, and that one."""
+    reached = [each.pace.last_step or 0 for each in history]
+    return len(reached) - reached.index(max(reached))
 
 
 def _forbidden(last: AttemptEnded, rules: Rules) -> str:

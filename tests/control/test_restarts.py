@@ -215,3 +215,16 @@ def test_a_round_began_again_only_if_its_steps_show_that(first, second, expected
 )
 def test_a_program_has_finished_when_its_steps_reach_their_total(output, expected):
     assert reached_total(round_of(output)) == expected
+
+
+def test_the_port_in_a_victims_error_is_no_progress():
+    job, victim = (
+        Cluster("ab", restarts=9),
+        "    run(randn(8, 64))\nRuntimeError: closed by peer [10.0.0.2]:{}. This is",
+    )
+    assert [fail(job, raised(TYPO), others=victim.format(port)).action for port in (9452, 51885)][-1] == "give-up"
+
+
+def test_new_steps_end_the_back_off():
+    job = Cluster("ab", restarts=9, restarts_on_any=True)
+    assert [fail(job, raised(NAN), step=step).pause_s for step in (5, 5, 5, 9, 9)] == [0.5, 1, 2, 0.5, 1]
