@@ -17,6 +17,7 @@ TROUBLES = {
 }
 DEATHS = ("exception", "error", "oom", "signal", "exit")  # kinds of cause that the other ranks notice at once
 SLOWEST_START = 5  # times the others'. An attempt that shows no step for longer may have done some unseen
+SLOWEST_EXIT_S = 10.0  # from a rank's error to its end, in which time it does no work
 Span = tuple[float, float]
 
 
@@ -91,6 +92,9 @@ def _parts(
         before, (halted, noticed) = number - 1, _ending(attempt)
         marks = [("waiting_s", attempt.started, before)]
         if steps := counted[number]:
+            if attempt.trouble == "failure" and halted - steps.last_at < SLOWEST_EXIT_S:
+                halted = min(halted, steps.done_at(steps.last + attempt.pace.stride))
+                noticed = halted if noticed - halted < SLOWEST_EXIT_S else noticed
             marks += [("starting_s", steps.done_at(steps.resumed), before)]
             marks += [("redone_s", steps.done_at(min(reached, steps.last)), before), ("useful_s", steps.last_at, -1)]
             later = next(filter(None, counted[number + 1 :]), None)

@@ -92,3 +92,8 @@ def test_the_shares_add_up_whatever_the_clocks_say(attempts, end):
     known = [each for each in shares if each is not None]
     assert min(known) >= 0 and sum(known) <= total_s + 0.01
     assert None in shares or sum(known) == pytest.approx(total_s, abs=0.01)
+
+
+def test_the_seconds_that_a_failed_rank_takes_to_exit_are_no_work():
+    spent = goodput([crashed(0, 64, 65, steps(1, 11, 50)), finished(65, 95, steps(41, 76, 60))], (0, 95))
+    assert (spent.shares.redone_s, spent.shares.waiting_s) == (11, 4)
