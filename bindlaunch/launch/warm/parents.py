@@ -67,7 +67,8 @@ class Parents:
                 self.say_cold(reason, "give them all the same script, number of CPUs and number of threads")
             elif kind not in self._by_kind:
                 self._by_kind[kind] = self._start(kind, rank, env, varying(plan.ranks), limits)
-        limits_s = filter(None, (self._supervision.timeout, self._supervision.shortest_silence_s))
+        supervision = self._supervision
+        limits_s = filter(None, (supervision.timeout, supervision.start_timeout or supervision.shortest_silence_s))
         deadline = time.monotonic() + min(limits_s, default=NEVER)
         for parent in filter(None, self._by_kind.values()):
             if parent.read is None:
