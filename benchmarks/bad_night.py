@@ -60,10 +60,13 @@ for step in range(done + 1, 1000):
     if rank == 0:
         print(f"step {{step}}", flush=True)
 """
+EIGHT = [*BINDLAUNCH, "--nproc-per-node", "8"]
 BAR = r"""
-import sys, time
+import os, sys, time
 for step in range(10**6):
-    if sys.argv[1] == "bar":
+    if os.environ["RANK"] != "0":
+        pass
+    elif sys.argv[1] == "bar":
         sys.stderr.write(f"\r  0%|          | {step}/1000000 [00:01<10:00,  1.00it/s]")
     elif sys.argv[1] == "file":
         print(step, file=open("log", "a"))
@@ -108,8 +111,9 @@ def _night(net: Network, command: Command) -> tuple[float, float]:
     def reach(step: float) -> None:
         while launchers[0].poll() is None and not any(each.step >= step for each in _stamps(0)[-1:]):
             if time.time() > began + PATIENCE_S:
-                raise RuntimeError(f"it had not ended after {PATIENCE_S} s")
+                return print(f"  stopped after {PATIENCE_S} s, so it would have lost more", flush=True)
             time.sleep(0.05)
+        return None
 
     Path("job.py").write_text(JOB)
     began, launchers = time.time(), [on(0), on(1)]
@@ -145,6 +149,7 @@ def _hold_against_stamps(began: float, ended: float) -> None:
     """A rank cannot stamp its own death, so hung and waiting are compared as one."""
     why = subprocess.run([*BINDLAUNCH, "why", "last", "--format", "json"], capture_output=True, check=False)
     told, stamped = json.loads(why.stdout)["time"], _by_stamps()
+    stamped["starting_s"] += _stamps(0)[0].born - began  # the warm parent loads before the first ranks exist
     told["hung and waiting"] = told["hung_s"] + told["waiting_s"]
     stamped |= {"hung and waiting": ended - began - sum(stamped.values()), "total_s": ended - began}
     for name, seconds in stamped.items():
@@ -185,13 +190,16 @@ def bad_night() -> None:
 def watching() -> None:
     """All jobs run at once, since this counts CPU time. That of the supervisor includes its forks and py-spy."""
     Path("job.py").write_text(BAR)
+    unwatched = "from bindlaunch.launch import supervisor; supervisor.WATCH_AFTER_S = 1e9"
+    unwatched += "; from bindlaunch.cli.main import main; main()"
     jobs = {
-        "bars, no option": ["job.py", "bar"],
-        "bars, --hang-timeout auto": ["--hang-timeout", "auto", "job.py", "bar"],
-        "logs to a file, --hang-timeout 2m": ["--hang-timeout", "2m", "job.py", "file"],
-        "writes nothing, --hang-timeout 2m": ["--hang-timeout", "2m", "job.py", "nothing"],
+        "bars, only relayed": [sys.executable, "-c", unwatched, "--nproc-per-node", "8", "job.py", "bar"],
+        "bars, no option": [*EIGHT, "job.py", "bar"],
+        "bars, --hang-timeout auto": [*EIGHT, "--hang-timeout", "auto", "job.py", "bar"],
+        "logs to a file, --hang-timeout 4m": [*EIGHT, "--hang-timeout", "4m", "job.py", "file"],
+        "writes nothing, --hang-timeout 4m": [*EIGHT, "--hang-timeout", "4m", "job.py", "nothing"],
     }
-    launchers = {name: start([*BINDLAUNCH, "--nproc-per-node", "8", *words]) for name, words in jobs.items()}
+    launchers = {name: start(command) for name, command in jobs.items()}
 
     def cpu_s(launcher: subprocess.Popen[bytes]) -> float:
         (supervisor,) = psutil.Process(launcher.pid).children()
@@ -201,7 +209,7 @@ def watching() -> None:
     try:
         time.sleep(10)
         began, before = time.monotonic(), {name: cpu_s(launcher) for name, launcher in launchers.items()}
-        time.sleep(120)
+        time.sleep(120)  # a silent job is looked at once in half its limit
         shares = {name: (cpu_s(each) - before[name]) / (time.monotonic() - began) for name, each in launchers.items()}
         print(
             "share of a core, to relay and watch 8 ranks:", *(f"{name} {share:.3%};" for name, share in shares.items())

@@ -12,7 +12,7 @@ from bindlaunch.job.events import NEVER, AttemptEnded, Pace, Progress, Rules
 from bindlaunch.options.supervision import UNLEARNED_S
 
 STALL_S = 600.0
-SAMPLE_S, SAMPLE_WITHOUT_LIMIT_S = 2.0, 5.0
+RAREST_SAMPLE_S = 5.0
 LOOK_LIMIT_S = 20.0
 # --hang-timeout auto: so many times the longest pause, once there have been enough beats to tell.
 PAUSES, FEWEST_BEATS, SHORTEST_S = 5, 10, 60.0
@@ -20,8 +20,7 @@ PAUSES, FEWEST_BEATS, SHORTEST_S = 5, 10, 60.0
 
 def sample_every_s(rules: Rules) -> float:
     """Return how often a node reports its ranks' progress."""
-    limits = filter(None, (rules.hang_s, rules.start_s))
-    return min((min(limit / 10, SAMPLE_S) for limit in limits), default=SAMPLE_WITHOUT_LIMIT_S)
+    return min([RAREST_SAMPLE_S, *(limit / 10 for limit in (rules.hang_s, rules.start_s) if limit)])
 
 
 class HangClock:

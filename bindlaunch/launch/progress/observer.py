@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from bindlaunch import processes
 from bindlaunch.control.pace import LOOK_LIMIT_S, sample_every_s
 from bindlaunch.job.events import Ask, Ended, Progress, Running, Start
 from bindlaunch.job.local import Action, AskToEnd, KillAll, Suspend
@@ -110,6 +111,8 @@ class ProgressObserver(Observer):
         self._context.tell(progress)
 
     def _ranks(self) -> list[int]:
+        if not processes.proc_is_ours():
+            return []
         workers = self._context.workers
         running = [each for each in workers.all if each.status is None and not each.rank.helper]
         return [each.pid for each in [each for each in workers.followed() if each.status is None] or running]
