@@ -229,7 +229,10 @@ RESUMING = {
         assert not importlib.util.find_spec("torch")
         communication.init("mccl")
         own = mindspore.Tensor([communication.get_rank() + 1], mindspore.float32)
-        total = lambda: mindspore.jit(lambda x: mindspore.ops.AllReduce()(x))(own).asnumpy()[0]
+        class Sum(mindspore.nn.Cell):
+            def construct(self, x): return mindspore.ops.AllReduce()(x)
+        mindspore.set_context(mode=mindspore.GRAPH_MODE)
+        total = lambda: Sum()(own).asnumpy()[0]
     """,
 }
 KILLED_ONCE = """
