@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import errno
@@ -13,9 +14,9 @@ import sys
 import time
 import weakref
 
-from .rank import libc, machine_code
+from .rank import libc, machine_code, read_own
 
-STORE_WAIT_S, STORE_POLL_S = 2.0, 0.005
+STORE_WAIT_S, STORE_POLL_S, THREADS_WAIT_S = 2.0, 0.005, 0.5
 
 
 def take_shortcuts() -> None:
@@ -57,7 +58,24 @@ def _shorten_shutdown() -> None:
     for finalizer, info in weakref.finalize._registry.items():  # type: ignore[attr-defined]
         if getattr(info.func, "__module__", "") == "torch.library":  # it takes back each operator
             finalizer.atexit = False
+    atexit.register(_let_threads_finish)
     vars(sys)["__interactivehook__"] = _BeforeTheModulesGo()
+
+
+def _let_threads_finish() -> None:
+    """Gloo's thread frees the last collective's tensors, and aborts the process if Python is shutting down by then.
+
+    In a cold rank, the slow exit handlers that are skipped here give it the time.
+    """
+    deadline, quiet = time.monotonic() + THREADS_WAIT_S, 0
+    while quiet < 2 and time.monotonic() < deadline:
+        others = [each for each in os.listdir("/proc/self/task") if int(each) != os.getpid()]
+        if not others:
+            return
+        time.sleep(0.001)  # one that waits for the GIL can take it
+        with contextlib.suppress(OSError):  # one has just ended
+            is_busy = any(read_own(f"task/{each}/stat").rpartition(b") ")[2][:1] in b"RD" for each in others)
+            quiet = 0 if is_busy else quiet + 1
 
 
 class _BeforeTheModulesGo:
