@@ -94,6 +94,7 @@ def test_what_happens_between_the_imports_of_torch_and_of_its_compiler_counts(na
 
 @TORCH
 def test_a_rank_that_changes_nothing_has_the_compiler_from_the_parent():
+    write("tree.py", "")  # the compiler asks whether there is such a module
     noting = "sys.addaudithook(lambda event, details: event == 'import' and asked.append(details[0]))"
     write("train.py", f"import sys, torch\nasked = []\n{noting}\ntorch.optim.SGD([torch.ones(1)])\nprint(*asked)")
     asked = output(call(*BINDLAUNCH, "--warm", *PYTHON, "train.py")).split()

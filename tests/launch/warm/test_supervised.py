@@ -88,7 +88,7 @@ def test_nothing_outlives_a_warm_job(jobs, command, victim):
 def test_a_stop_ends_a_parent_that_is_still_loading(jobs, command):
     write("grid.yaml", "hyperparameters: {a: [1]}\n")
     install("library", "open('loading', 'w').close(); import time; time.sleep(1000)")
-    launcher = jobs.start(*command, "--warm", script("import library"))
+    launcher = jobs.start(*command, "--preload", "library", script("import library"))
     wait_for_files("loading", 1)
     launcher.terminate()
     assert launcher.wait(60) == 128 + signal.SIGTERM and "cold" not in read("err")
@@ -96,7 +96,7 @@ def test_a_stop_ends_a_parent_that_is_still_loading(jobs, command):
 
 def test_a_parent_that_hangs_is_held_to_the_start_timeout(jobs):
     install("library", "import time; time.sleep(1000)")
-    assert jobs.run("--warm", "--start-timeout", 1, "--grace", 0, script("import library")) == 124
+    assert jobs.run("--preload", "library", "--start-timeout", 1, "--grace", 0, script("import library")) == 124
 
 
 def test_check_and_why_see_warm_ranks_and_not_their_parent(jobs):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import importlib
 import json
 import os
 import re
@@ -82,10 +81,12 @@ class Loaded:
         self._hidden = list(self._load_hidden())
         sys.path[:] = path
         files = {name: _file(module) for name, module in sys.modules.items() if name not in known}
-        self._files = {file: _version(file) for file in files.values() if file and not is_own(file)}
+        # One string, since to go through many old objects would copy their pages at each start.
+        self._files = "\0".join(file for file in files.values() if file and not is_own(file))
+        self._on_disk = "\0".join(self._describe_disk())
         self.report = {
             "packages": sorted(name for name, file in files.items() if "." not in name and is_installed(file)),
-            "count": len(self._files),
+            "count": sum(map(bool, files.values())),
             "left": self._unsafe,
             "wanted": ["torch", *orders["preload"]],
             "obstacle": "" if "torch" in sys.modules else self._beginning.obstacle,
@@ -137,12 +138,26 @@ class Loaded:
 
     def staleness(self) -> str:
         """Say what has changed on disk, if the parent would now load anything else."""
-        importlib.invalidate_caches()
-        changed = [file for file, version in self._files.items() if _version(file) != version]
-        changed += [name for name, place in self._origins.items() if origin(name, self._path) != place]
+        if (on_disk := "\0".join(self._describe_disk())) != self._on_disk:
+            return min({*on_disk.split("\0")} ^ {*self._on_disk.split("\0")}).rpartition(" ")[0]
         if beginning(self._program, self._path)[:2] != self._beginning[:2]:
-            changed.append("the beginning of the script")
-        return changed[0] if changed else ""
+            return "the beginning of the script"
+        return ""
+
+    def _describe_disk(self) -> Iterator[str]:
+        """Yield each loaded file with its version, and all on the path that a sought module could come from."""
+        for file in self._files.split("\0"):
+            with contextlib.suppress(OSError):
+                status = os.stat(file)
+                yield f"{file} {status.st_ino},{status.st_size},{status.st_mtime_ns}"
+        for folder in self._path:
+            with contextlib.suppress(OSError):
+                for name in sorted(os.listdir(folder)):
+                    stem, _, suffix = name.partition(".")
+                    if stem in self._origins and suffix.rpartition(".")[2] in ("", "py", "pyc", "so"):
+                        # A folder of results may have the name of a module, but it cannot hide one.
+                        is_module = suffix or os.path.exists(f"{folder}/{name}/__init__.py")
+                        yield from [f"{folder}/{name} "] if is_module else []
 
 
 def _packages() -> set[str]:
@@ -153,13 +168,6 @@ def _file(module: object) -> str:
     """sys.modules also holds proxies and lazy modules, which a plain look would wake."""
     namespace = object.__getattribute__(module, "__dict__") if type(sys) in type(module).__mro__ else {}
     return str(namespace.get("__file__") or "")
-
-
-def _version(file: str) -> object:
-    with contextlib.suppress(OSError):
-        status = os.stat(file)
-        return status.st_ino, status.st_size, status.st_mtime_ns
-    return None
 
 
 def _show_as_the_parent(program: bytes, env: Variables, rank_variables: list[str]) -> None:

@@ -108,7 +108,9 @@ class Watch:
         """Find nothing, but hear of each import."""
         if path is None:
             self.origins[name] = origin(name, self._path)
-            if is_own(self.origins[name]):
+            # PyTorch asks whether some modules exist, such as `tree`, without importing them.
+            is_import = sys._getframe(2).f_code.co_name == "_find_and_load_unlocked"
+            if is_own(self.origins[name]) and (is_import or self._calls):
                 self._refuse(f"looks for {name}, which is your own")
         if self._calls and name in KNOWN_MACHINE_CODE:
             self._refuse(f"imports {name}, whose use cannot be watched")
