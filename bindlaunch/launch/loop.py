@@ -76,8 +76,9 @@ class Loop:
         waits = (0 if wait.done() else wait.deadline for wait in self._tasks.values())
         due = min([deadline, *self._timers.values(), *waits])
         timeout_s = min(max(0.0, due - time.monotonic()), LONGEST_WAIT_S) if due < NEVER else None
-        for descriptor, _ in self._epoll.poll(timeout_s):
-            if watched := self._watched.get(descriptor):
+        ready = {descriptor: self._watched[descriptor] for descriptor, _ in self._epoll.poll(timeout_s)}
+        for descriptor, watched in ready.items():
+            if self._watched.get(descriptor) is watched:  # an earlier handler may have closed it, or reused its number
                 watched[0]()
                 if self._watched.get(descriptor) is watched:
                     self._epoll.modify(descriptor, watched[1])
