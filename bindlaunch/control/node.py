@@ -40,7 +40,7 @@ class Ranks:
         self.failures: list[local.Exited] = []
         self.reported = 0  # of the failures
         self.all_gone = True
-        self.are_idle = False
+        self.are_idle = self.were_held_up = False  # what they have left running
         self.stop: Stop | None = None
 
 
@@ -78,9 +78,10 @@ class Node:
 
     def deadline(self) -> float:
         """Return when the node has to hear that time has passed."""
+        time_limit = self._when_awake(self._time_limit)
         if self._leaving or self._end:
-            return NEVER
-        return min(self._when_awake(self._time_limit), self._join_wait.due if self._join_wait else NEVER)
+            return time_limit if time_limit > self._now else NEVER  # it ends the wait for a disk or a reader
+        return min(time_limit, self._join_wait.due if self._join_wait else NEVER)
 
     def wants_ranks(self) -> bool:
         """Say whether further ranks are to be started."""
@@ -99,6 +100,8 @@ class Node:
             ranks.all_gone = False
             if event.is_helper:
                 ranks.helpers.add(event.rank)
+            if self._is_suspended:
+                yield local.Suspend(True)
         elif isinstance(event, local.Exited):
             self._exited(event)
         elif isinstance(event, local.Done):
@@ -141,6 +144,8 @@ class Node:
             self._ranks.all_gone = True
         elif event.what == "idle":
             self._ranks.are_idle = True
+        elif event.what == "held up":
+            self._ranks.were_held_up = True
         else:
             self._must_kill = True
             yield from self._leave(Leaving("lost", REFUSED, "was lost: its launcher was killed"))
@@ -212,7 +217,7 @@ class Node:
     # Actions
 
     def actions(self) -> Iterator[Action]:
-        while not (self._end or self._leaving):
+        while not self._end and (self._start or not self._leaving):  # a Start that crossed our leaving needs an answer
             if start := self._start:
                 self._start = None
                 yield from self._attempt(start)
@@ -221,9 +226,6 @@ class Node:
                 yield Tell(self._spec.offer)
             else:
                 yield local.Wait(NEVER)
-        if self._start and not self._end:  # it crossed our leaving
-            yield local.Report(None)
-            yield from self._until_done()
         if not self._end:
             others_s = self._supervision.longest_grace_s if self._awaits_verdict else 0
             yield from self._wait(lambda: bool(self._end or self._must_kill), self._now + others_s + ANSWER_WAIT_S)
@@ -282,10 +284,9 @@ class Node:
         ranks.stopped |= ranks.running if not are_leftovers else ranks.helpers
         if are_leftovers and not ranks.all_gone:
             if not ranks.running:
-                yield local.WatchLeftovers()
-                yield from self._wait_awake(lambda: ranks.all_gone or ranks.are_idle or self.is_stopping(), grace_s)
+                yield from self._wait_for_leftovers(ranks, grace_s)
             yield local.NameLeftovers("stopping what the ranks left running")
-            are_leftovers, ranks.are_idle = not self.is_stopping(), False
+            are_leftovers, ranks.are_idle = not (self.is_stopping() or ranks.running), False
         if ranks.all_gone or self._must_kill:
             return False
         number = SIGCONT if self._ranks_have_stop_signal else self.stop_signal or SIGTERM
@@ -302,6 +303,14 @@ class Node:
         if has_run_out and grace_s:
             yield local.NameLeftovers(f"killing what did not end within the --grace of {grace_s:g} s")
         return has_run_out
+
+    def _wait_for_leftovers(self, ranks: Ranks, grace_s: float) -> Iterator[Action]:
+        """The grace begins anew if our own reader has held them up, or it would lose their lines."""
+        yield local.WatchLeftovers()
+        while (yield from self._wait_awake(lambda: ranks.all_gone or ranks.are_idle or self.is_stopping(), grace_s)):
+            if not ranks.were_held_up:
+                return
+            ranks.were_held_up = False
 
     def _wait_for_a_late_signal(self, ranks: Ranks) -> Iterator[Action]:
         if self._spec.is_in_slurm or any(each.status > 128 for each in ranks.failures):

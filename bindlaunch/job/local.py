@@ -42,7 +42,8 @@ class Connection(NamedTuple):
 
 class Noticed(NamedTuple):
     # all gone: no process of the job is left. idle: those that are left have done nothing for some seconds.
-    what: Literal["all gone", "idle", "launcher gone"]
+    # held up: they wait for the reader of our output.
+    what: Literal["all gone", "idle", "held up", "launcher gone"]
 
 
 Event = Union[Started, Exited, Signalled, Done, Connection, Noticed, Tick, Order]

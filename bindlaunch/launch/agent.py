@@ -177,8 +177,8 @@ class Agent:
                 self._has_named_leftovers = True
                 self._output.say(f"waiting, within the --grace, for what the ranks left running: {names}")
 
-        stage, on_idle = self._stage, lambda: self._hear(local.Noticed("idle"))
-        self._loop.start(watch_leftovers(self._loop, self._tree, lambda: stage != self._stage, on_idle, on_wait))
+        stage = self._stage
+        self._loop.start(watch_leftovers(self._context, lambda: stage != self._stage, on_wait))
 
     async def _report(self, action: local.Report) -> None:
         workers = self._workers

@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Sequence
 
 from bindlaunch import processes
-from bindlaunch.launch.loop import Loop
-from bindlaunch.launch.tree import ProcessTree
+from bindlaunch.job.local import Noticed
+from bindlaunch.launch.loop import NEVER
+from bindlaunch.launch.observer import Context
 from bindlaunch.processes import Process
 
 IDLE_S = 4.0
@@ -38,22 +39,20 @@ class WorkWatch:
         return now - self._last_work
 
 
-async def watch_leftovers(
-    loop: Loop,
-    tree: ProcessTree,
-    is_over: Callable[[], bool],
-    on_idle: Callable[[], None],
-    on_wait: Callable[[], None],
-) -> None:
+async def watch_leftovers(context: Context, is_over: Callable[[], bool], on_wait: Callable[[], None]) -> None:
     """Once the ranks have gone, report when the rest is idle. `on_wait` is called if that takes a while."""
+    loop, tree = context.loop, context.tree
     await loop.until(lambda: is_over() or not tree.running)
     watch, quiet_until = WorkWatch(), time.monotonic() + QUIET_WAIT_S
     while not await loop.until(is_over, LOOK_EVERY_S):
         if time.monotonic() >= quiet_until:
-            quiet_until = float("inf")
+            quiet_until = NEVER
             on_wait()
-        if watch.idle_s(tree.everyone()) >= IDLE_S:
-            return on_idle()
+        if any(stream.is_held_up for stream in context.output.streams()):
+            watch = WorkWatch()
+            context.hear(Noticed("held up"))
+        elif watch.idle_s(tree.everyone()) >= IDLE_S:
+            return context.hear(Noticed("idle"))
     return None
 
 

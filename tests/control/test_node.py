@@ -6,10 +6,25 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bindlaunch.job.events import NEVER, Ask, AttemptEnded, Progress, Signal, Start
-from bindlaunch.job.local import AskToEnd, Done, Exited, KillAll, NameLeftovers, Signalled, Started, Suspend, Wait
+from bindlaunch.control.node import STOPPING, Node
+from bindlaunch.job.events import NEVER, Ask, AttemptEnded, JobEnded, Progress, Signal, Start, Tick
+from bindlaunch.job.local import (
+    AskToEnd,
+    Connection,
+    Done,
+    Exited,
+    KillAll,
+    NameLeftovers,
+    Noticed,
+    Signalled,
+    Started,
+    Suspend,
+    Wait,
+)
 from bindlaunch.notes import warning
-from tests.support.replay import ALL_GONE, IDLE, LAUNCHER_GONE, A, B, Replay
+from bindlaunch.options.supervision import Supervision
+from bindlaunch.planning.spec import job_spec
+from tests.support.replay import ALL_GONE, IDLE, LAUNCHER_GONE, PLAN, A, B, Replay
 
 VICTIM = {A: "RuntimeError: Connection closed by peer"}
 
@@ -195,3 +210,35 @@ def test_a_rank_that_slurms_term_reaches_first_has_not_failed():
 @pytest.mark.parametrize(("number", "hint"), [(SIGINT, "; Ctrl-C again kills them"), (SIGTERM, "")])
 def test_only_who_has_pressed_ctrl_c_is_told_to_press_it_again(number, hint):
     assert f"waiting up to 30 s for 2 ranks to end{hint}" in Replay((1, Signalled(number))).said
+
+
+def test_ranks_that_restart_after_ctrl_z_stand_still_too():
+    history = (1, *all_exit(4)), (1.1, Signalled(SIGTSTP)), (50, Signalled(SIGCONT)), (60, *all_exit(0))
+    job = Replay(*history, max_restarts=1)
+    restarted = job.times(Start)[1]
+    assert restarted < 50 and (restarted, True) in job.of(Suspend)
+
+
+def test_what_the_ranks_left_at_work_is_spared_when_a_helper_has_to_be_stopped():
+    job = Replay((5, Exited(A, 0), Exited(B, 0)), (12, ALL_GONE), at_start=[Started("scheduler", is_helper=True)])
+    assert job.of(AskToEnd) == [(10, SIGTERM, True)]
+
+
+def test_the_grace_of_leftovers_begins_anew_if_our_reader_has_held_them_up():
+    job = Replay((5, Exited(A, 0), Exited(B, 0)), (20, Noticed("held up")), (70, ALL_GONE))
+    assert (job.status, job.times(AskToEnd)) == (0, [65])
+
+
+def test_the_time_limit_still_wakes_a_node_that_waits_for_its_last_writes():
+    node = Node(job_spec(PLAN, Supervision(timeout=10)), STOPPING, 0)
+    node.hear(JobEnded(0), 5)
+    assert (node.deadline(), node.is_hurried()) == (10, False)
+    assert (node.hear(Tick(), 10), node.deadline(), node.is_hurried()) == ([], NEVER, True)
+
+
+def test_a_start_that_crosses_a_signal_is_an_attempt_without_ranks():
+    node = Node(job_spec(PLAN, Supervision()), STOPPING, 0)
+    start = Start(1, "job", 0, 2, 0, 1, "host", 1000)
+    for event in (Connection("up"), start, Signalled(SIGTERM)):
+        node.hear(event, 1)
+    assert next(node.actions()) == start and not node.wants_ranks()  # or it would report the last attempt's ranks

@@ -4,6 +4,7 @@ import lzma
 import os
 import signal
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -72,3 +73,11 @@ def test_a_saver_that_a_handler_starts_has_the_rest_of_the_grace(jobs):
 def test_what_is_at_work_for_ever_is_stopped_when_the_grace_ends(jobs):
     assert jobs.run("--grace", 1, "sh", "-c", leaving("while True: pass")) == 0
     assert "stopping what the ranks left running" in read("err")
+
+
+def test_a_filter_that_waits_for_a_slow_reader_loses_no_line(jobs):
+    launcher = jobs.start("--grace", 1, "sh", "-c", "seq 400000 & touch done", stdout=subprocess.PIPE)
+    wait_for_files("done", 1)
+    with pytest.raises(subprocess.TimeoutExpired):
+        launcher.wait(2.5)
+    assert (len(launcher.stdout.read().splitlines()), launcher.wait(PATIENCE_S)) == (400000, 0)
