@@ -20,12 +20,13 @@ from bindlaunch.job.spec import JobSpec
 from bindlaunch.launch.command import RankCommand, inherited_environment
 from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.debugger import with_debugger
-from bindlaunch.launch.output.relay import Output
+from bindlaunch.launch.output.relay import OUTPUT_DESCRIPTORS, Output
 from bindlaunch.launch.output.text import last_lines, recorded_exception
 from bindlaunch.launch.spawn import Spawner
 from bindlaunch.launch.tree import ProcessTree
 from bindlaunch.masking import masked_text, secret_values
 from bindlaunch.policies.plan import RankPlan
+from bindlaunch.system import kernel
 from bindlaunch.topology.grant import Cgroups
 from bindlaunch.topology.source import LiveSource, Source
 from bindlaunch.userfile import absolute
@@ -61,6 +62,7 @@ class Workers:
         self.all: list[Worker] = []  # of that attempt
         self.followed: Callable[[], list[Worker]] = list  # those that a followed target has started
         self._scratch: str | None = None
+        self._kill_on_close: list[int] = []
         self._oom_counter = oom_counter(LiveSource())
         self._oom_kills_before: int | None = None
 
@@ -74,6 +76,8 @@ class Workers:
     ) -> None:
         """`variables` are further ones for a rank."""
         self._oom_kills_before = oom_kills(LiveSource(), self._oom_counter)
+        while self._kill_on_close:
+            os.close(self._kill_on_close.pop())
         with system_limits("cannot start the ranks"):
             try:
                 await spawner.begin(self.plan, is_last)
@@ -99,9 +103,16 @@ class Workers:
                     self.all.append(worker := Worker(rank, pid, error_file))
                     self._tree.add(pid, partial(self._exited, worker))
                     self._hear(local.Started(rank.name, bool(rank.helper)))
+                    self._kill_with_us(pid)
         except OSError as error:
             text = f"cannot start {ranks[len(self.all) - before].name}: {error.strerror}"
             raise LaunchError(text, remedy="start fewer, or see --ulimit") from error
+
+    def _kill_with_us(self, group: int) -> None:
+        """If the launcher is killed along with us, only the kernel is left to end the rank's children."""
+        if self._output.descriptors_per_rank >= OUTPUT_DESCRIPTORS + 2:
+            with contextlib.suppress(OSError):
+                self._kill_on_close += kernel.kill_group_on_close(group)
 
     def _command(self, rank: RankPlan, attempt: int, variables: Mapping[str, str]) -> tuple[RankCommand, str]:
         """Return it with the file in which torch's @record saves the rank's exception."""

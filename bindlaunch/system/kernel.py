@@ -22,6 +22,7 @@ SYSTEM_CALLS = {
 MAX_NODES = 1024
 WORD_BITS = 8 * ctypes.sizeof(ctypes.c_ulong)
 PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+F_SETFL, F_SETOWN, F_SETSIG = 4, 8, 10
 SIGNAL_INFO_BYTES = 128
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -94,6 +95,18 @@ adopt_orphans = _prctl(PR_SET_CHILD_SUBREAPER, 1)  # become the parent of every 
 die_with_parent = _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 stop_with_parent = _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 unblock_signals = _ready(_libc.sigprocmask, int(signal.SIG_SETMASK), _bit_mask(()), None)
+
+
+def kill_group_on_close(group: int) -> tuple[int, int]:
+    """Return descriptors whose closing, as by our death, makes the kernel kill this process group.
+
+    When one end of a pipe is closed, the owner of the other gets a signal. Either end may be closed first.
+    """
+    ends = os.pipe()
+    for end in ends:
+        for command, value in ((F_SETOWN, -group), (F_SETSIG, int(signal.SIGKILL)), (F_SETFL, os.O_ASYNC)):
+            _libc.fcntl(end, command, value)  # where a sandbox refuses, closing does nothing
+    return ends
 
 
 def open_signals(signal_numbers: Iterable[int]) -> int:

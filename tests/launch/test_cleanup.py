@@ -53,8 +53,8 @@ def test_after_sigkill_of_the_supervisor(jobs):
     assert not jobs.alive() and "supervisor was killed" in read("err")
 
 
-def test_ranks_die_even_if_both_of_our_processes_are_killed_at_once(jobs):
-    launcher = jobs.start(*TWO, RANK, "deaf", "ready", "forever")
+def test_ranks_and_their_children_die_even_if_both_of_our_processes_are_killed_at_once(jobs):
+    launcher = jobs.start(*TWO, "sh", "-c", "trap '' TERM IO; (sleep 1000 &); sleep 1000 & touch ready.$RANK; wait")
     wait_for_files("ready.*", 2)
     both = [psutil.Process(launcher.pid), *psutil.Process(launcher.pid).children()]
     for action in (psutil.Process.suspend, psutil.Process.kill):

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Optional
 
 from bindlaunch.job.spec import JobSpec
 from bindlaunch.launch.forks import Forks
-from bindlaunch.launch.loop import NEVER, Loop
+from bindlaunch.launch.loop import Loop
 from bindlaunch.launch.output.console import Console, Sink, Verbatim
 from bindlaunch.launch.output.routes import STREAM_NAMES, Routes
 from bindlaunch.launch.output.stream import LogFile, Stream
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from bindlaunch.launch.output.lines import Lines
 
 SPARE_DESCRIPTORS = 64
+OUTPUT_DESCRIPTORS = 6  # the most that one rank's pipes and logs take
 HURRIED_FLUSH_S = 1.0
 
 
@@ -38,7 +39,6 @@ class Output:
         self._listener: Callable[[str, int, bytes, float], None] | None = None
         self._streams: dict[str, dict[int, Stream]] = {}  # by the rank's name
         self._attempt, self._has_ended = 0, False
-        self._time_limit = time.monotonic() + (spec.supervision.timeout or NEVER)
         self._said: set[object] = set()
         self._file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         allowed = self._file_limits[1]
@@ -46,8 +46,7 @@ class Output:
             resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, allowed))
         except (OSError, ValueError):
             allowed = self._file_limits[0]
-        per_rank = (allowed - SPARE_DESCRIPTORS) // (len(plan.ranks) + len(plan.helpers))
-        self._pipes_per_rank = per_rank
+        self.descriptors_per_rank = (allowed - SPARE_DESCRIPTORS) // (len(plan.ranks) + len(plan.helpers))
 
     def say(self, text: Message | str) -> None:
         self._console.stderr.put(self, message(text))
@@ -73,13 +72,14 @@ class Output:
             self._cannot_write(error.filename or rank.name, error)
         # Streams that go to the same places share a pipe, which keeps their order.
         merged = out == err and (not out.on_console or self._console.stdout is self._console.stderr)
-        if self._pipes_per_rank < 2 - merged and self._is_verbatim:
+        if self.descriptors_per_rank < 2 - merged and self._is_verbatim:
             yield {}  # the rank writes to our streams itself, and its errors go unseen
             return
-        if self._pipes_per_rank < 2 and not merged:
+        if self.descriptors_per_rank < 2 and not merged:
             merged = True
             self._say_once("too few open files are allowed to keep each rank's standard error apart from its output")
-        logs = {path: LogFile(path, self._pipes_per_rank >= 6, self._cannot_write) for path in {*out.paths, *err.paths}}
+        keep_open = self.descriptors_per_rank >= OUTPUT_DESCRIPTORS
+        logs = {path: LogFile(path, keep_open, self._cannot_write) for path in {*out.paths, *err.paths}}
         streams = self._streams[rank.name] = {}
         ends: dict[int, int] = {}
         try:
@@ -180,7 +180,7 @@ class Output:
         Return False if output was lost and that could not be said, or a rank would have failed of it.
         """
         console = self._console
-        await self._loop.until(lambda: not console.backlog_bytes or is_hurried(), self._time_limit - time.monotonic())
+        await self._loop.until(lambda: not console.backlog_bytes or is_hurried())
         deadline = time.monotonic() + self._supervision.grace_s
         while before := console.backlog_bytes:
             is_read = await self._loop.until(lambda: console.backlog_bytes < before, HURRIED_FLUSH_S)
