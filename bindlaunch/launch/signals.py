@@ -18,6 +18,7 @@ from bindlaunch.system import kernel
 SAME_SIGNAL_S = 0.05
 SLURM_ECHO_S = 2.0
 PASSED_ON = struct.Struct("ii")  # what the launcher writes to the pipe: a signal, and the pid of its sender
+PROBE = 0  # in place of a signal, to see whether the supervisor still reads
 
 
 def heeded(*numbers: int) -> set[int]:
@@ -67,7 +68,7 @@ class Signals:
                 self._hear(Signalled(number))
             elif number == signal.SIGWINCH:
                 self._loop.call_later(self._on_resize, SAME_SIGNAL_S)
-            elif time.monotonic() > self._echo_due.pop(number, 0.0):
+            elif number != PROBE and time.monotonic() > self._echo_due.pop(number, 0.0):
                 self._hold(number, sender)
 
     def _from_outside(self) -> None:

@@ -87,7 +87,7 @@ class ProcessTree:
         return None
 
 
-def kill_now(find: Callable[[], list[Process]]) -> None:
+def kill_now(find: Callable[[], list[Process]], say: Callable[[Message], None] = say) -> None:
     """Kill without the loop, after a supervisor has died or met an error of its own."""
     deadline = time.monotonic() + KILL_WAIT_S
     while found := find():

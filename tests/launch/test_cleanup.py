@@ -149,3 +149,20 @@ def test_a_process_that_sigkill_does_not_end_is_named_and_left(jobs):
 def test_a_filter_behind_a_successful_rank_gets_to_finish(jobs):
     assert jobs.run("bash", "-c", "exec > >(sleep 0.1; cat > kept); echo last words") == 0
     assert (read("kept"), read("err")) == ("last words\n", "")
+
+
+@needs.namespaces
+@pytest.mark.skipif(not os.path.exists("/dev/fuse"), reason=f"needs FUSE {needs.EXCUSED}")
+def test_a_disk_that_never_answers_leaves_the_time_limit_and_the_grace_in_force(jobs):
+    """Nobody serves this FUSE mount, so the supervisor blocks when it looks for a failed rank's error file."""
+    rank = f"""
+        [ $RANK = 0 ] && exec "$0" {RANK} save-on-term=gate ready forever
+        until [ -e ready.0 ]; do sleep 0.01; done
+        mount -i -t fuse -o fd=9,rootmode=40000,user_id=0,group_id=0 hung logs
+        exit 1
+    """
+    write("gate", "")
+    words = (*TWO, "--log-dir", "logs", "--timeout", 3, "sh", "-c", rank, sys.executable)
+    with_fuse = ("unshare", "--mount", "sh", "-c", 'exec "$@" 9<>/dev/fuse', "-")
+    assert jobs.popen(*with_fuse, *BINDLAUNCH, *words).wait(PATIENCE_S) == 124
+    assert os.path.exists("saved.0") and "hung file system" in read("err")
