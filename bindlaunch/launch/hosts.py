@@ -95,6 +95,11 @@ class Login:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
+    def close(self) -> None:
+        self.drop()
+        self.kill()
+        self._errors.close()
+
     def obstacle(self) -> str:
         """Say why the connection has closed without a status."""
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -125,6 +130,7 @@ class Login:
             elif data and not self.is_dropped:
                 on_frame(kind, data)
             self.silent_since = time.monotonic()
+        self._output.close()
         self.is_closed = True
         on_frame(remote.JOURNAL, b"")
 
@@ -243,8 +249,7 @@ class Starter:
             self._obstacles[node] = f"its launcher was killed by {events.signal_name(-returncode)}"
         else:
             self._obstacles.pop(node, None)
-        login.drop()
-        login.kill()
+        login.close()
         del self._logins[node]
         self._statuses[node] = REFUSED if returncode is None or returncode < 0 else returncode
         if self._statuses[node]:
@@ -329,7 +334,7 @@ class Starter:
         for login in self._logins.values():
             with contextlib.suppress(subprocess.TimeoutExpired):
                 login.process.wait(max(0.0, deadline - time.monotonic()))
-            login.kill()
+            login.close()
 
 
 class JournalCopy:

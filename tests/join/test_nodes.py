@@ -13,12 +13,14 @@ from pathlib import Path
 import pytest
 
 from tests.support import needs
+from tests.support.cluster import logs, slurm_cluster
 from tests.support.machines import four_gpus
 from tests.support.nodes import C10D, FIRST, RANK, STATIC, attempt, statuses
 from tests.support.running import (
     BINDLAUNCH,
     PATIENCE_S,
     ROOT,
+    call,
     output,
     read,
     refusal,
@@ -44,6 +46,20 @@ def test_unequal_nodes_get_ranks_0_to_6_and_folders_and_the_odd_one_is_named(nod
     assert statuses(launchers) == [0, 0], launchers[0].said
     assert [read(f"R{n}/log.txt") for n in range(7)] == [f"{n} {n} 7 {4 if n < 4 else 3}\n" for n in range(7)]
     assert all("node 1 (n1) has 3 devices, where the others have 4" in each.said for each in launchers)
+
+
+@needs.two_cpus
+def test_nodes_with_unequal_cpus_count_their_ranks_without_torch(nodes):
+    write("blocked/torch.py", "open('imported', 'w'); raise ImportError")
+    words, cpus = ("--nnodes", 2, *STATIC, "--nproc-per-node", "cpu", "--node-rank"), sorted(os.sched_getaffinity(0))
+    masks = (("taskset", "-c", ",".join(map(str, cpus[:count]))) for count in (2, 1))
+    launchers = [
+        nodes.start(node, *words, node, *RANK, before=mask, env={"PYTHONPATH": "blocked"})
+        for node, mask in enumerate(masks)
+    ]
+    assert attempt(0, 3) == ["n0", "n0", "n1"]
+    write("done", "")
+    assert statuses(launchers) == [0, 0] and not os.path.exists("imported")
 
 
 @pytest.mark.parametrize("left_over", [(), ("--node-rank", 0)])
@@ -274,6 +290,18 @@ def test_a_job_without_torch_restarts_on_two_nodes(nodes, name, words):
     assert statuses(launchers) == [0, 0], launchers[0].said
     assert [each.cause for each in launchers] == [["cause: rank 1 on n1 was killed by SIGKILL"]] * 2
     assert read("out").count("attempt 1 has 3") == 2
+
+
+@pytest.mark.long
+@needs.programs(str(MINDSPORE), "slurmctld", "slurmd", "srun", "munged")
+def test_a_submitted_mindspore_job_restarts_with_a_key_of_its_own_and_no_torch():
+    script = write("train.py", RESUMING["mindspore"] + KILLED_ONCE)
+    words = ("--nodes", 2, "--msrun", "--max-restarts", 2, "--vendor", "none", "--grace", 5, MINDSPORE, script)
+    with slurm_cluster() as cluster:
+        output(run("submit", *words, env=cluster))
+        wait_for(lambda: not call("squeue", "--noheader", env=cluster).stdout, 5 * PATIENCE_S)
+    assert logs().count("attempt 1 has 3") == 2, logs()
+    assert not os.path.exists(os.environ["XDG_CONFIG_HOME"] + "/bindlaunch/key")
 
 
 @pytest.mark.parametrize("master", ["fd77::1", "n0"])
