@@ -438,3 +438,13 @@ def test_why_finds_the_culprit_among_the_records_of_nodes_that_were_not_joined(n
     write("slow.py", SLOW_DEATH)
     assert statuses(nodes.numbered(2, "--log-dir", "logs", sys.executable, "slow.py")) == [1, 1]
     assert "cause: rank 1 on n1 raised ValueError: bad batch" in output(run("why", "logs"))
+
+
+def test_a_spare_loads_its_warm_parent_while_it_waits(nodes):
+    write("site-packages/slow.py", "import os\nopen(f'loaded.{os.uname().nodename}', 'w')")
+    script = write("job.py", "import os, time\nwhile not os.path.exists('done'): time.sleep(0.05)")
+    words = ("--nnodes", "1:2", *C10D, "--preload", "slow", script)
+    launchers = [nodes.start(node, *words, env={"PYTHONPATH": "site-packages"}) for node in range(3)]
+    wait_for_files("loaded.*", 3)
+    write("done", "")
+    assert statuses(launchers) == [0, 0, 0]

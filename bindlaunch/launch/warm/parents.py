@@ -53,6 +53,15 @@ class Parents:
 
     async def prepare(self, plan: Plan, inherited: Mapping[str, str], limits: Sequence[Callable[[], None]]) -> None:
         """Start those that are lacking, all at once, and wait until they have loaded the libraries."""
+        self.start(plan, inherited, limits)
+        supervision = self._supervision
+        limits_s = filter(None, (supervision.timeout, supervision.start_timeout or supervision.shortest_silence_s))
+        deadline = time.monotonic() + min(limits_s, default=NEVER)
+        for parent in filter(None, self._by_kind.values()):
+            if parent.read is None:
+                self._hear(parent, await self.answer(parent.channel, deadline - time.monotonic()))
+
+    def start(self, plan: Plan, inherited: Mapping[str, str], limits: Sequence[Callable[[], None]]) -> None:
         if plan.following:
             return self.say_cold("under --follow it is the target that starts them", "leave out --warm")
         if plan.binder != "native":
@@ -67,12 +76,6 @@ class Parents:
                 self.say_cold(reason, "give them all the same script, number of CPUs and number of threads")
             elif kind not in self._by_kind:
                 self._by_kind[kind] = self._start(kind, rank, env, varying(plan.ranks), limits)
-        supervision = self._supervision
-        limits_s = filter(None, (supervision.timeout, supervision.start_timeout or supervision.shortest_silence_s))
-        deadline = time.monotonic() + min(limits_s, default=NEVER)
-        for parent in filter(None, self._by_kind.values()):
-            if parent.read is None:
-                self._hear(parent, await self.answer(parent.channel, deadline - time.monotonic()))
         return None
 
     def environment(self, rank: RankPlan, inherited: Mapping[str, str]) -> Mapping[str, str]:

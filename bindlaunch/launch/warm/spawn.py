@@ -19,6 +19,8 @@ from bindlaunch.python_line import python_line
 from bindlaunch.system import kernel
 from bindlaunch.userfile import absolute
 
+SPARE_AFTER_S = 0.5
+
 
 class WarmSpawner(Spawner):
     """The ranks that it spawns wait until `confirm`, when they become our children."""
@@ -29,6 +31,14 @@ class WarmSpawner(Spawner):
         self._parents = Parents(context.spec.supervision, context.spec.verbose, parents)
         self._parents.attach(context.loop, context.is_stopping, context.output.say, context.tree.own)
         self._channels: dict[Parent, socket.socket] = {}
+        if context.spec.joining and not context.spec.plan.ranks[0].folder:  # the script may have to be staged first
+            context.loop.call_later(lambda: self._load_meanwhile(context), SPARE_AFTER_S)
+
+    def _load_meanwhile(self, context: Context) -> None:
+        """A node that waits for a place, as a spare does, is ready when it gets one."""
+        if not context.is_stopping():
+            with contextlib.suppress(OSError, LaunchError):  # its first attempt tries again, and reports
+                self._parents.start(context.workers.plan, self._inherited, self._limits)
 
     async def begin(self, plan: Plan, is_last: bool) -> None:
         """If no start of ranks can follow this one, the parents themselves are used up, and not copies."""
