@@ -100,7 +100,7 @@ def _kill(launcher: subprocess.Popen[bytes]) -> None:
 
 
 def _night(net: Network, command: Command) -> tuple[float, float]:
-    """Run the job on nodes 0 and 1, with node 2 as a spare. Return when it began and ended."""
+    """Run the job on two of three nodes. Return when it began and ended."""
 
     def on(node: int) -> subprocess.Popen[bytes]:
         words = [word.replace("IS_HOST", str(int(node == 0))) for word in command]
@@ -116,10 +116,8 @@ def _night(net: Network, command: Command) -> tuple[float, float]:
         return None
 
     Path("job.py").write_text(JOB)
-    began, launchers = time.time(), [on(0), on(1)]
+    began, launchers = time.time(), [on(node) for node in range(3)]
     try:
-        reach(1)
-        launchers.append(on(2))
         reach(LOSS_STEP)
         lost = int(max(each.node for rank in (0, 1) for each in _stamps(rank)[-1:]))
         net.link(lost, "down")

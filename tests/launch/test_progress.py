@@ -20,13 +20,13 @@ def test_a_loop_of_warnings_is_no_progress(first, limit):
 
 
 def test_a_slow_start_and_matching_lines_are_no_hang():
-    script = r"sleep 2.5; for i in $(seq 25); do printf '\rstep %s' $i; sleep 0.1; done"
-    assert run("--progress", "^step", "--start-timeout", "1m", "--hang-timeout", 2, "sh", "-c", script).returncode == 0
+    script = r"sleep 1.5; for i in $(seq 15); do printf '\rstep %s' $i; sleep 0.1; done"
+    assert run("--progress", "^step", "--start-timeout", "1m", "--hang-timeout", 1, "sh", "-c", script).returncode == 0
 
 
 def test_each_attempt_starts_anew_and_any_output_ends_its_start():
-    script = "[ $TORCHELASTIC_RESTART_COUNT = 0 ] || sleep 1000; echo up; sleep 2.5; exit 3"
-    done = run("--start-timeout", 2, "--max-restarts", 1, "sh", "-c", script)
+    script = "[ $TORCHELASTIC_RESTART_COUNT = 0 ] || sleep 1000; echo up; sleep 1.5; exit 3"
+    done = run("--start-timeout", 1, "--max-restarts", 1, "sh", "-c", script)
     assert done.returncode == 124 and "status 3" in done.stderr and done.stderr.count("--start-timeout") == 1
 
 
