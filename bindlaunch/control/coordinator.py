@@ -145,7 +145,8 @@ class Coordinator:
             self._trouble(attempt, node, leaving)
             self._is_out(attempt, node)
         elif not self.end:
-            self._say(f"{node.name} {leaving.text}")
+            if not (attempt and (node, leaving) in attempt.troubles):  # or the verdict says it
+                self._say(f"{node.name} {leaving.text}")
             self._send([node], JobEnded(leaving.status))
         self.nodes.pop(node.id, None)
         self._unready.discard(node.id)

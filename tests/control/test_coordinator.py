@@ -184,6 +184,15 @@ def test_the_job_hangs_only_when_all_nodes_are_quiet_and_no_rank_is_touched_unti
     assert (job.status("ab"), job.last("a", JobEnded).state) == (124, "hung")
 
 
+def test_a_node_that_goes_before_the_verdict_is_named_once():
+    job = Cluster("ab")
+    job.send("b", Leaving("lost", 125, "was lost: its launcher was killed"))
+    job.end("b")
+    job.send("b", Lost())
+    job.end("a")
+    assert job.said() == "node 1 (b) was lost: its launcher was killed"
+
+
 def test_the_cause_is_the_culprit_or_the_lost_node_though_a_victim_is_heard_first():
     job = Cluster("ab")
     job.run("ab")
