@@ -1,4 +1,4 @@
-"""The link of a node that joins others. The first to listen on the coordinator's host runs the coordinator."""
+"""The link of a node that joins others. The first to listen on the master's host runs the coordinator."""
 
 import contextlib
 import errno
@@ -31,6 +31,7 @@ from bindlaunch.system.network import claim_port, resolved
 
 KNOCK_EVERY_S, KNOCK_S = 1.0, 3.0
 STRANGER_S = 30.0  # a proxy may accept connections for a first node that has yet to start
+HEAD_START_S = 5.0
 FAREWELL_S = 3.0  # for the other nodes to hang up
 Answer = Literal["greeting", "other", "refused", "none"]
 
@@ -98,6 +99,8 @@ class JoinedLink:
             prepared: Optional[Preparation] = await context.forks.call(partial(_prepare, joining), Preparation)
             if not prepared:
                 raise LaunchError("cannot start a process to read the job's key", remedy="see `ulimit -a`")
+            if prepared.is_on_its_host and context.spec.offer.number:
+                await self._let_node_0_go_first()
             is_first = context.spec.rules.terms.is_numbered and context.spec.offer.number == 0
             listener = _listener(joining.port) if is_first or prepared.is_on_its_host else None
         except BindlaunchError as error:
@@ -117,6 +120,12 @@ class JoinedLink:
         endpoint, ipv6 = joining.endpoint, prepared.may_need_ipv6
         self._client = Client(self._loop, keys, endpoint, ipv6, timeout_s, context.hear, self._on_change)
         return await self._find_obstacles(self._client, prepared)
+
+    async def _let_node_0_go_first(self) -> None:
+        """It may be on this host too. Users expect that a job can outlive the loss of any other node."""
+        deadline = time.monotonic() + HEAD_START_S
+        while claim_port(self._joining.port) and time.monotonic() < deadline and not self._is_closed:
+            await self._loop.sleep(0.02)
 
     async def _is_reached(self, listener: socket.socket) -> bool:
         """We are node 0, but the master's address is none of ours. It may lead here, as a service's does, or not."""

@@ -105,7 +105,7 @@ def imported_by(*arguments):
 def test_a_plain_launch_imports_no_library(command):
     imported = imported_by("-m", "bindlaunch", command, "--vendor", "none", "true")
     assert "bindlaunch.policies.planner" in imported
-    libraries = {"click", "cpuinfo", "mpi4py", "psutil", "pynvml", "rich", "torch", "yaml"}
+    libraries = {"click", "cpuinfo", "mpi4py", "psutil", "pynvml", "rich", "torch", "yaml", "zmq"}
     assert not libraries & imported
 
 

@@ -51,7 +51,7 @@ def finish(launchers):
     assert not list(Path().glob("up.1.*"))
 
 
-@pytest.mark.parametrize("other", ["user", "target", "arguments"])
+@pytest.mark.parametrize("other", ["user", pytest.param("target", marks=pytest.mark.long), "arguments"])
 def test_a_second_job_on_the_port_is_told_so_and_the_first_is_untouched(nodes, other):
     words = ("--nnodes", 2, *STATIC, "--max-restarts", 1)
     first = nodes.numbered(2, *words, *RANK)
@@ -226,7 +226,7 @@ def any_message(pick, terms):
     return [b""] * pick.randrange(2) + [data[:at] * pick.randrange(2) + pick.choice(odd) + data[at + 1 :]]
 
 
-@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 40))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 40))])
 def test_no_message_from_a_client_with_the_key_crashes_the_supervisor(jobs, seed):
     """It may end the job, as any node may."""
     pick, terms = random.Random(seed), events.Terms(1, 3, 1000, is_numbered=False)
@@ -247,7 +247,7 @@ def test_no_message_from_a_client_with_the_key_crashes_the_supervisor(jobs, seed
     assert "peer1" in read(journal) and json.loads(read(journal).splitlines()[-1])["type"] == "JobEnded"
 
 
-@pytest.mark.parametrize("rounds", [50, pytest.param(3000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [20, pytest.param(3000, marks=pytest.mark.long)])
 def test_no_order_of_events_breaks_the_coordinator(rounds):
     for seed in range(rounds):
         pick = random.Random(seed)
@@ -262,6 +262,7 @@ def test_no_order_of_events_breaks_the_coordinator(rounds):
         assert job.coordinator.end, seed
 
 
+@pytest.mark.long
 def test_a_port_that_another_program_holds_is_named(jobs):
     with socket.create_server(("127.0.0.1", 0)) as other:
         words = ("--nnodes", 2, *C10D[:3], f"127.0.0.1:{other.getsockname()[1]}", "true")

@@ -146,6 +146,7 @@ def test_lines_stay_whole_and_a_slow_reader_loses_neither_them_nor_the_job(start
     assert (job.status(), job.said) == (0, "")
 
 
+@pytest.mark.long
 def test_a_reader_that_goes_away_ends_the_job_as_on_one_node(start):
     job = start("a,b", "yes", stdout=subprocess.PIPE)
     job.process.stdout.readline(), job.process.stdout.close()
@@ -219,6 +220,7 @@ def test_ddp_trains_and_resumes_with_nothing_but_the_hosts_names(start):
     assert read("out").count("resumed at step 10") == read("out").count("final weights") == 2
 
 
+@pytest.mark.long
 def test_a_range_goes_on_without_a_node_and_ends_with_the_jobs_status(start, jobs):
     job = start("a,b,c", "--nnodes", "2:8", *RANK)
     assert attempt(0, 3) == ["n0", "n1", "n2"]
@@ -263,7 +265,8 @@ def test_a_host_without_this_python_or_without_bindlaunch_is_named(start, server
     assert f"on c: it lacks {venv}/bin/python" in job.said
 
 
-@pytest.mark.parametrize("hosts", [pytest.param("a,c", marks=pytest.mark.long), "c,a"])
+@pytest.mark.parametrize("hosts", ["a,c", "c,a"])
+@pytest.mark.long
 def test_a_launcher_that_is_refused_ends_the_wait_of_the_others(start, servers, hosts):
     job = start(hosts, "--max-restarts", 3, write(servers / "not on c/train.py", "open('ran', 'w')"))
     assert job.status() == 127 and "cannot find the script" in job.said and not os.path.exists("ran")

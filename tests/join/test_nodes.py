@@ -71,6 +71,19 @@ def test_c10d_lines_on_loopback_are_numbered_as_they_come(nodes, left_over):
     assert (statuses(launchers), [each.said for each in launchers]) == ([0, 0], ["", ""])
 
 
+def test_of_the_launchers_on_one_host_node_0_coordinates_though_it_comes_later(nodes):
+    words = ("--nnodes", 2, "--master-addr", "localhost", "--max-restarts", 1, "--node-rank")
+    second = nodes.start(0, *words, 1, *RANK)
+    wait_for(lambda: os.path.exists(os.environ["XDG_CONFIG_HOME"] + "/bindlaunch/key"))
+    first = nodes.start(0, *words, 0, *RANK)
+    attempt(0, 2)
+    second.process.kill()
+    first.says("restart 1 of 1")
+    write("done", "")
+    assert statuses([first, nodes.start(0, *words, 1, *RANK)]) == [0, 0]
+
+
+@pytest.mark.long
 def test_the_master_keeps_its_name_when_another_launcher_on_its_host_coordinates(nodes):
     words = ("--nnodes", 2, "--master-addr", "localhost", "--master-port", 0x7000, "--join", "on", *RANK)
     second = nodes.start(0, "--node-rank", 1, *words)
@@ -304,7 +317,7 @@ def test_a_submitted_mindspore_job_restarts_with_a_key_of_its_own_and_no_torch()
     assert not os.path.exists(os.environ["XDG_CONFIG_HOME"] + "/bindlaunch/key")
 
 
-@pytest.mark.parametrize("master", ["fd77::1", "n0"])
+@pytest.mark.parametrize("master", [pytest.param("fd77::1", marks=pytest.mark.long), "n0"])
 def test_nodes_join_over_ipv6(nodes, master):
     words = ("--master-addr", master, "--join", "on", *RANK)
     launchers = nodes.numbered(2, *words, before=own_names("", "fd77::1 n0\n"))
@@ -345,8 +358,8 @@ def test_usr1_and_usr2_reach_every_rank_once_whichever_launchers_get_them(nodes)
     assert sorted(read("out").splitlines()) == [f"{number} in {rank}" for number in (1, 2) for rank in range(3)]
 
 
-@pytest.mark.parametrize("fault", [signal.SIGTERM, signal.SIGKILL])
-@pytest.mark.parametrize("node", [0, 1])
+@pytest.mark.parametrize("fault", [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.long)])
+@pytest.mark.parametrize("node", [pytest.param(0, marks=pytest.mark.long), 1])
 def test_a_node_whose_ranks_have_finished_may_leave_while_another_saves(nodes, node, fault):
     launchers = nodes.numbered(2, "--max-restarts", 1, *RANK[:2], f"{RANK[2]}; touch saved.$RANK")
     attempt(0, 2)

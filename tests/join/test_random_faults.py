@@ -50,7 +50,9 @@ def _is_shell(process):
         return process.name() == "sh"
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed > 2)) for seed in range(200)])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed not in (1, 2))) for seed in range(200)]
+)
 def test_the_job_outlives_one_random_fault_and_a_second_leaves_one_verdict(nodes, seed):
     """Each comes at any moment from an attempt's first rank on."""
 
