@@ -23,6 +23,7 @@ from benchmarks.hardware import doctoring, locating
 from benchmarks.joining import joining, many_launchers, many_nodes
 from benchmarks.measuring import BINDLAUNCH, Command, launchers, medians, seconds_to_call, show, start, wait_for_files
 from benchmarks.shielding import shield_cost, shielding, tuning
+from benchmarks.spares import spares
 from benchmarks.sweeps import results, searching, stopping_early
 from benchmarks.why import asking, naming, reading_dumps, reading_logs
 from tests.support.machines import dgx_a100
@@ -187,6 +188,7 @@ BENCHMARKS = {
 }
 ON_REQUEST = {
     "naming": naming,
+    "spares": spares,
     "reading_logs": reading_logs,
     "reading_dumps": reading_dumps,
     **warm.BENCHMARKS,

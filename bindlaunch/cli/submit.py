@@ -9,11 +9,11 @@ from bindlaunch.cli.command import Command, require_target
 from bindlaunch.cli.words import split
 from bindlaunch.errors import InputError
 from bindlaunch.jobs.submit.batch import Batch, submit_batch
-from bindlaunch.jobs.submit.blame import blamed_node
 from bindlaunch.jobs.submit.launch import JOBS_FOLDER, launch_batch
 from bindlaunch.jobs.submit.queue import wait_for_sweep
 from bindlaunch.jobs.submit.rounds import with_warning
 from bindlaunch.jobs.submit.site import layered, site_defaults
+from bindlaunch.jobs.submit.step import Step
 from bindlaunch.jobs.submit.sweep import array_batch, is_array, single_batch
 from bindlaunch.jobs.sweep.history import require_booleans
 from bindlaunch.jobs.sweep.runner import SOME_FAILED
@@ -21,10 +21,10 @@ from bindlaunch.jobs.sweep.sources import open_sweep
 from bindlaunch.masking import MASKED_SCRIPT
 from bindlaunch.messages import say
 from bindlaunch.notes import Notes
-from bindlaunch.options import values
 from bindlaunch.options.declaration import Given, Option, Options, among, flag_of, options_of, read, without
 from bindlaunch.options.jobs import SLURM_OPTIONS, SWEEP_OPTIONS, TRIAL_OPTIONS, Array, Slurm, Source, SweepOptions
 from bindlaunch.options.launch import LaunchOptions
+from bindlaunch.options.supervision import Supervision
 from bindlaunch.slurm import client
 
 JOB_OPTIONS = without(SLURM_OPTIONS, options_of(Array))
@@ -43,20 +43,20 @@ class Place(NamedTuple):
     dir: Annotated[str, Option("DIR", "where scripts and logs go (bindlaunch-jobs), or the sweep")] = JOBS_FOLDER
 
 
-class Blame(NamedTuple):
-    """What the script of --avoid-blamed asks."""
+class InJob(NamedTuple):
+    """With these, the script has us run its step."""
 
-    blamed_in: Annotated[Optional[str], Option("DIR")] = None
-    since: Annotated[int, Option("TIME", parse=values.integer(0, 2**62))] = 0
+    in_job: Annotated[Optional[str], Option("DIR")] = None
+    warned: Annotated[bool, Option()] = False
 
 
 def submit(given: Given, words: Sequence[str]) -> int:
     """Write an sbatch script, save it, submit it and print the job's id. The options of
     `bindlaunch run` keep their meaning. A job file (FILE.yaml) becomes a job array over
     its unfinished trials, and takes the options of `bindlaunch sweep`."""
-    if (blame := read(Blame, given)).blamed_in:
-        print(blamed_node(blame.blamed_in, blame.since) or "")
-        return 0
+    if (inner := read(InJob, given)).in_job:
+        require_target(words)
+        return Step(read(Slurm, given), read(Supervision, given), inner.warned).run(words, inner.in_job)
     site, source = site_defaults(os.environ), read(Source, given)
     if source.param_file or source.multirun:
         return _submit_sweep(site, given, words)
@@ -129,5 +129,5 @@ submit_command = Command(
     "bindlaunch submit --nodes 2 --gpus 8 --cores 64 --time 48h --nproc_per_node 8 train.py\n"
     "bindlaunch submit --gres dcu:4 --nproc_per_node auto --modules pytorch --print train.py\n"
     "bindlaunch submit --gpus 1 --time 2h --max-running 10 grid.yaml",
-    also=options_of(LaunchOptions, SweepOptions, Blame),
+    also=options_of(LaunchOptions, SweepOptions, InJob),
 )

@@ -107,16 +107,16 @@ def end_text(status: int) -> str:
     return f"the job has ended with status {status}" if status else "the job has succeeded"
 
 
-def run_hook(command: str, line: bytes) -> Message | None:
+def run_hook(command: str, line: bytes, limit_s: float = LIMIT_S) -> Message | None:
     """Return what went wrong. Neither the command nor its output is shown, since they may hold a secret."""
     import subprocess
 
     signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # the command need not read its input
     quiet = subprocess.DEVNULL
     try:
-        status = subprocess.run(command, shell=True, input=line, stdout=quiet, stderr=quiet, timeout=LIMIT_S).returncode
+        status = subprocess.run(command, shell=True, input=line, stdout=quiet, stderr=quiet, timeout=limit_s).returncode
     except subprocess.TimeoutExpired:
-        return warning(f"the command of --on-event was ended after {LIMIT_S:g} s", remedy=REMEDY)
+        return warning(f"the command of --on-event was ended after {limit_s:g} s", remedy=REMEDY)
     except OSError as error:
         return warning(f"the command of --on-event could not be started: {error.strerror}")
     return warning(f"the command of --on-event failed with status {status}", remedy=REMEDY) if status else None

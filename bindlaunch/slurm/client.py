@@ -15,6 +15,8 @@ from bindlaunch.errors import LaunchError
 JOB_ID = r"[0-9]{1,10}(_[0-9]{1,10})?"  # with the index of an array's element
 LISTED_JOB = r"([0-9]{1,10})\|([A-Z_]+)[^|]*\|([0-9]{1,9})[^|]*\|([^\0]*)"  # sacct says CANCELLED by 1000
 LIMIT_S = 30
+DEAD = r"\bDOWN|NOT_RESPONDING|\*"  # in a node's state
+UNUSABLE = rf"{DEAD}|DRAIN|FAIL|FUTURE|INVAL|MAINT|RESERVED"
 CONFIGURATIONS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
 # These would add to what a script asks for. The others can only replace a directive, and options outrank them.
 ADDING_VARIABLES = ("SBATCH_ARRAY_INX", "SBATCH_GRES", "SBATCH_GPUS", "SBATCH_WAIT")
@@ -59,7 +61,7 @@ def is_configured() -> bool:
 def own_job() -> str:
     """Return the id of the job that we run in. One element of an array has the SLURM_JOB_ID of the whole."""
     array, index = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-    return f"{array}_{index}" if array else os.environ["SLURM_JOB_ID"]
+    return f"{array}_{index}" if array else os.environ.get("SLURM_JOB_ID", "")
 
 
 def nodes() -> list[dict[str, str]]:
@@ -92,6 +94,64 @@ def find_job(job_id: str) -> Job:
 def listed_jobs(lines: Sequence[str]) -> list[Job]:
     matches = filter(None, (re.fullmatch(LISTED_JOB, line) for line in lines))
     return [Job(match[1], match[2], int(match[3]), match[4]) for match in matches]
+
+
+def fields(job: str) -> dict[str, str]:
+    """Return what scontrol shows of a job, or nothing if it does not answer."""
+    return next(iter(listed_nodes(_call("scontrol", "--oneliner", "show", "job", job).lines)), {})
+
+
+def own_nodes(hosts: Sequence[str]) -> list[str]:
+    """Return Slurm's names for those of our job's nodes that have these host names."""
+    own = _expanded(os.environ.get("SLURM_JOB_NODELIST")) if hosts else []
+    names = {node.get("NodeHostName"): node.get("NodeName") for node in nodes()} if own else {}
+    spellings = (each for host in hosts for each in (host, host.partition(".")[0]))
+    return [name for name in dict.fromkeys(names.get(each) or each for each in spellings) if name in own]
+
+
+def dead_nodes() -> list[str]:
+    """Return those of our job's nodes that do not answer Slurm."""
+    own = os.environ.get("SLURM_JOB_NODELIST")
+    listed = listed_nodes(_call("scontrol", "--oneliner", "show", "nodes", own).lines) if own else []
+    return [node.get("NodeName", "") for node in listed if re.search(DEAD, node.get("State", ""))]
+
+
+def spare_nodes(job: str) -> list[str]:
+    """Return the working nodes that could take the place of one of the job's, now or when they are free."""
+    shown = fields(job)
+    if _expanded(shown.get("ReqNodeList")):
+        return []
+    own, left_out = _expanded(shown.get("NodeList")), _expanded(shown.get("ExcNodeList"))
+    return nodes_alike(nodes(), own, left_out, shown.get("Partition", ""))
+
+
+def nodes_alike(
+    listed: Sequence[Mapping[str, str]], own: Sequence[str], left_out: Sequence[str], partition: str
+) -> list[str]:
+    def kind(node: Mapping[str, str]) -> list[str]:
+        return [re.sub(r"\(.*?\)", "", node.get(key, "")) for key in ("Gres", "AvailableFeatures", "CPUTot")]
+
+    kinds = [kind(node) for node in listed if node.get("NodeName") in own]
+    return [
+        name
+        for node in listed
+        if (name := node.get("NodeName", "")) not in (*own, *left_out)
+        and kind(node) in kinds
+        and partition in node.get("Partitions", "").split(",")
+        and not re.search(UNUSABLE, node.get("State", ""))
+    ]
+
+
+def update(job: str, setting: str) -> Reply:
+    return _call("scontrol", "update", f"job={job}", setting)
+
+
+def requeue(job: str, left_out: Sequence[str]) -> str:
+    """Return Slurm's complaint, if any. Only a job that is pending again can be kept from further nodes."""
+    earlier = _expanded(fields(job).get("ExcNodeList")) if left_out else []
+    if (complaint := _call("scontrol", "requeue", job).complaint) or not left_out:
+        return complaint
+    return update(job, f"ExcNodeList={','.join([*earlier, *left_out])}").complaint
 
 
 def queued_elements() -> set[tuple[str, str]]:
@@ -138,6 +198,11 @@ def submitted(script: str, options: Sequence[str], wait: bool) -> Iterator[Submi
         if not job:
             raise LaunchError(f"sbatch did not accept {script}", remedy="correct what it says above")
         yield Submitted(job, cluster, sbatch)
+
+
+def _expanded(names: str | None) -> list[str]:
+    is_empty = not names or names == "(null)"
+    return [] if is_empty else list(filter(None, _call("scontrol", "show", "hostnames", names or "").lines))
 
 
 def _for_new_job(env: Mapping[str, str]) -> dict[str, str]:

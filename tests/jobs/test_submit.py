@@ -32,7 +32,7 @@ def directives(*arguments):
 
 def test_what_joins_nodes_is_passed_on_and_a_range_outlives_a_node():
     joined = script("--nodes", 2, "--time", "1h", "--max-restarts", 2, "--join", "on", "--rdzv-conf", "a=1", "train.py")
-    assert "--max-restarts=2 --join=on" in joined and "--kill-on-bad-exit" in joined
+    assert "--join=on --max-restarts=2" in joined and "--kill-on-bad-exit" in joined
     ranged = script("--nodes", 4, "--time", "1h", "--nnodes", "2:3", "train.py")
     assert "--nodes=4" in ranged and "--nnodes=2:3" in ranged and ranged.count("--no-kill") == 2
     assert "--kill-on-bad-exit" not in ranged
@@ -60,9 +60,10 @@ def test_the_whole_script():
         "export PYTHON_EXEC=python3",
         "read -r BINDLAUNCH_KEY < /proc/sys/kernel/random/uuid; export BINDLAUNCH_KEY",
         'export BINDLAUNCH_FAILURE_FILE=./failure."$SLURM_JOB_ID.${SLURM_RESTART_COUNT:-0}"',
-        "exec srun --ntasks=2 --ntasks-per-node=1 --kill-on-bad-exit "
+        f"exec {sys.executable} -m bindlaunch submit --in-job=. --requeue -- \\",
+        "    srun --ntasks=2 --ntasks-per-node=1 --kill-on-bad-exit "
 "--export=ALL --cpu-bind=none --cpus-per-task=64 \\",
-        f"    {sys.executable} -m bindlaunch run --nproc-per-node=8 --mem=node -- train.py --name 'a b'",
+        f"    {sys.executable} -m bindlaunch run --join=on --nproc-per-node=8 --mem=node -- train.py --name 'a b'",
     ]  # fmt: skip
     assert sorted(os.listdir()) == ["site.yaml", "train.py"]
 
@@ -171,7 +172,7 @@ def test_a_job_file_that_is_one_run_may_span_nodes():
     write(
         "job.yaml", "command: train.py\ndefault_parameters: {lr: 1e-3}\nlaunch: {nproc-per-node: 2}\nslurm: {nodes: 2}"
     )
-    assert script("job.yaml").endswith(" run --nproc-per-node=2 --expand -- train.py --lr 1e-3\n")
+    assert script("job.yaml").endswith(" run --join=on --nproc-per-node=2 --expand -- train.py --lr 1e-3\n")
 
 
 def test_the_request_follows_from_a_rank_table():
@@ -225,7 +226,7 @@ def test_a_failing_squeue_is_no_empty_queue():
 def test_a_term_before_the_time_limit_leaves_that_long_to_save():
     assert " run --grace=300 -- " in script("--signal", "TERM@5m", "train.py")
     done = run("submit", "--print", "--nodes", 2, "--signal", "TERM@5m", "--grace", "1m", "train.py")
-    assert " run --grace=1m -- " in output(done) and "KillWait" in done.stderr
+    assert " run --grace=1m --join=on -- " in output(done)
 
 
 def test_a_log_is_never_overwritten():
@@ -269,3 +270,18 @@ def test_any_listing_of_nodes_gives_a_share_or_none(listing):
 def test_a_nodes_reason_need_not_be_utf_8():
     write("bin/scontrol", "#!/bin/sh\nprintf 'CPUTot=8 Gres=gpu:2 ThreadsPerCore=1 Reason=d\\351fekt'", 0o755)
     assert "--cpus-per-task=4" in output(run("submit", "--print", "--gpus", 1, "train.py", env={"SLURM_CONF": "none"}))
+
+
+@pytest.mark.parametrize(
+    ("line", "is_lightning"),
+    [
+        ("import os, lightning as L", True),
+        ("from pytorch_lightning import Trainer", True),
+        ("import lightning_x", False),
+    ],
+)
+def test_rounds_find_lightning_in_the_scripts_own_modules(line, is_lightning):
+    write("model.py", line)
+    assert (
+        "--framework=lightning" in script("--time", "1h", "--continue", 2, write("t.py", "import model"))
+    ) == is_lightning

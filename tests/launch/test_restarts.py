@@ -110,3 +110,13 @@ def test_the_example_posts_to_a_chat():
         wait_for(lambda: len(posts) == 2)
         server.shutdown()
     assert all("&lt;!channel&gt;" in each for each in posts) and "ended with status 1" in "".join(posts)
+
+
+@pytest.mark.long
+def test_the_hook_hears_of_a_stall(jobs):
+    impatient = "from bindlaunch.control import pace; pace.STALL_S = 1; from bindlaunch.cli.main import main; main()"
+    script = "exec sleep 1000"
+    launcher = jobs.popen(sys.executable, "-c", impatient, "--on-event", "cat >> events", "sh", "-c", script)
+    assert json.loads(wait_for(lambda: read("events")))["event"] == "stall"
+    launcher.terminate()
+    wait_for(lambda: '"status": 143' in read("events"))

@@ -45,7 +45,8 @@ class Batch(NamedTuple):
         """Return the job with the secrets that it names masked, if it names any."""
         secrets, commands = secret_values(os.environ), self.commands(folder)
         variables = dict(zip(commands.variables, masked_arguments(list(commands.variables.values()), secrets)))
-        shown = commands._replace(main=masked_arguments(commands.main, secrets), variables=variables)
+        decides = commands.decides and masked_arguments(commands.decides, secrets)
+        shown = commands._replace(main=masked_arguments(commands.main, secrets), variables=variables, decides=decides)
         setup = tuple(masked_text(line, secrets) for line in self.slurm.setup)
         asked = dict(self.asked)
         if exported := asked.get("export"):

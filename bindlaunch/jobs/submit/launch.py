@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 
 from bindlaunch.context.model import MAX_LOCAL_RANKS, Task
@@ -18,14 +19,16 @@ from bindlaunch.jobs.submit.resources import (
     with_table_shape,
 )
 from bindlaunch.jobs.submit.rounds import saving_s
-from bindlaunch.jobs.submit.script import Commands, launcher, launcher_outside_image
+from bindlaunch.jobs.submit.script import Commands, launcher
+from bindlaunch.jobs.sweep.code import own_files, source
 from bindlaunch.notes import Notes
-from bindlaunch.options.declaration import Given, as_words, given_by, options_of, read, without
+from bindlaunch.options import values
+from bindlaunch.options.declaration import Given, among, as_words, given_by, options_of, read, without
 from bindlaunch.options.jobs import Slurm
 from bindlaunch.options.launch import Ascend, LaunchOptions, Nodes, Program
 from bindlaunch.options.placement import Placement
 from bindlaunch.options.rules import settled
-from bindlaunch.options.supervision import Output, Supervision
+from bindlaunch.options.supervision import Supervision
 from bindlaunch.options.values import NodeRange
 from bindlaunch.planning.host import Host
 from bindlaunch.planning.job import number_job
@@ -36,6 +39,8 @@ UNKNOWN_NODE = Topology((), (), Grant(frozenset(), frozenset(), frozenset()))
 ENV_OPTION = {"env": options_of(Program)["env"]}
 JOBS_FOLDER = "bindlaunch-jobs"
 STOPPING_SIGNALS = ("TERM", "INT")
+DECIDING_OPTIONS = dict.fromkeys(("restart_on", "give_up_on", "restart_window", "on_event"))
+LIGHTNING = r"(?m)^[ \t]*(from +|import ([\w. ]*,)* *)(pytorch_)?lightning\b"
 
 
 def launch_batch(
@@ -44,27 +49,27 @@ def launch_batch(
     launch = with_table_shape(slurm, read(LaunchOptions, given))
     asked = directives(slurm, launch, cores_for_devices(slurm, launch.placement, list_nodes, notes))
     check_launch(slurm, launch, target)
-    srun_kills_others = asked["nodes"] != "1" and not (slurm.mpi or launch.nodes.is_elastic)
-    if slurm.signal and slurm.signal.name in STOPPING_SIGNALS and srun_kills_others:
-        notes.warn(
-            f"once {slurm.signal.name} has stopped one node, srun gives the others only the site's KillWait to save",
-            remedy="let the ranks wait for each other before they leave, or warn them with USR1",
-        )
-
     env_options, carriers = as_options(dict(launch.program.env))
     given = without(given, ENV_OPTION)
+    # Joined launchers notice a dead node, and end together, so that srun kills none that is still saving.
+    joins = asked["nodes"] != "1" and not slurm.mpi
+    given = {**given_by(Nodes(join="on" if joins else "auto")), **_for_rounds(slurm, launch, target, notes), **given}
+    # A site may have no Python of ours outside an image.
+    is_watched = slurm.continue_ or launch.nodes.is_elastic or (joins and not slurm.container_image)
+    decides = as_words(among(given, DECIDING_OPTIONS if slurm.continue_ else {})) if is_watched else None
+    commands = Commands([*launch_words(slurm, given), *env_options, "--", *target], carriers, decides=decides)
+    return Batch(slurm, asked, os.path.basename(target[0]), parent, lambda _: commands)
 
-    def commands(folder: str) -> Commands:
-        if not slurm.avoid_blamed:
-            return Commands([*launch_words(slurm, given), *env_options, "--", *target], carriers)
-        logs = launch.supervision.output.log_dir or os.path.join(folder, "logs")  # the verdict needs each node's record
-        return Commands(
-            [*launch_words(slurm, {**given, **given_by(Output(log_dir=logs))}), *env_options, "--", *target],
-            carriers,
-            blame=[*launcher_outside_image(slurm), "submit", f"--blamed-in={logs}", "--since"],
-        )
 
-    return Batch(slurm, asked, os.path.basename(target[0]), parent, commands)
+def _for_rounds(slurm: Slurm, launch: LaunchOptions, target: Sequence[str], notes: Notes) -> Given:
+    if slurm.mpi or not (slurm.signal and slurm.continue_):
+        return {}
+    program = Program()
+    is_open = not (launch.program.framework or launch.program.follow or launch.nodes.is_elastic)
+    if is_open and any(re.search(LIGHTNING, source(path)) for path in own_files(target, ())):
+        notes.remark("the program imports Lightning, so it gets --framework lightning, under which that saves")
+        program = Program(framework="lightning")
+    return given_by(program, Supervision(warn_with=values.signals(slurm.signal.name)))
 
 
 def launch_words(slurm: Slurm, given: Given) -> list[str]:

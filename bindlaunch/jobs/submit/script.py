@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bindlaunch.errors import InputError, excerpt
 from bindlaunch.jobs.jobfile import split_command
 from bindlaunch.jobs.submit.resources import Directives
-from bindlaunch.jobs.submit.rounds import PREAMBLE, round_lines
+from bindlaunch.options.declaration import as_words, given_by
 from bindlaunch.options.jobs import Slurm
 from bindlaunch.options.supervision import FAILURE_FILE, KEY_VARIABLE
 from bindlaunch.options.values import nonempty
@@ -25,7 +25,7 @@ class Commands(NamedTuple):
     main: list[str]  # in an array, the element's index follows
     variables: Mapping[str, str] = {}  # to export for it
     starts_steps: bool = False  # it runs in the script, and starts srun itself
-    blame: Sequence[str] = ()  # prints the host at fault since the time that follows
+    decides: Sequence[str] | None = None  # options for jobs.submit.step, if the job needs it with one round too
 
 
 def script_text(directives: Directives, slurm: Slurm, commands: Commands, job_folder: str) -> str:
@@ -36,7 +36,7 @@ def script_text(directives: Directives, slurm: Slurm, commands: Commands, job_fo
     ]
     lines += [
         "set -e",
-        *(PREAMBLE if slurm.continue_ else []),
+        *(["warned=", "trap 'warned=1' USR1"] if slurm.continue_ else []),
         "unset MASTER_ADDR MASTER_PORT",
         f"cd {shlex.quote(os.getcwd())}",
         *(f"module load {shlex.quote(name)}" for name in modules),
@@ -55,11 +55,17 @@ def script_text(directives: Directives, slurm: Slurm, commands: Commands, job_fo
     command = shlex.join(commands.main) + (' "$SLURM_ARRAY_TASK_ID"' if is_array else "")
     if not commands.starts_steps:
         command = f"{shlex.join(step_words(directives, slurm))} \\\n    {command}"
-    if slurm.continue_:
-        lines += round_lines(command, slurm, is_array, commands.starts_steps, shlex.join(commands.blame))
-    else:
-        lines.append(f"exec {command}")
-    return "\n".join([*lines, ""])
+    if slurm.continue_ or commands.decides is not None:
+        own = given_by(
+            Slurm(mpi=slurm.mpi, requeue=slurm.requeue, continue_=slurm.continue_, avoid_blamed=slurm.avoid_blamed)
+        )
+        words = [*launcher_outside_image(slurm), "submit", f"--in-job={job_folder}", *as_words(own)]
+        line = shlex.join([*words, *(commands.decides or ())])
+        if slurm.continue_ and slurm.signal:
+            lines.append("trap '' USR1")  # it would kill what follows before that has set its handler
+            line += f" --signal={slurm.signal.name}@{slurm.signal.lead_s} ${{warned:+--warned}}"
+        command = f"{line} -- \\\n    {command}"
+    return "\n".join([*lines, f"exec {command}", ""])
 
 
 def step_words(directives: Directives, slurm: Slurm) -> list[str]:

@@ -115,6 +115,7 @@ def _for_elements(slurm: Slurm, sweep: Sweep, asked: Directives) -> Sweep:
     if end := slurm.signal:  # the end is near: trials may save, count as interrupted, and are followed by no others
         signals = values.signals(end.name)
         implied.append(Supervision(signals_to_handle=signals, grace=saving_s(slurm) if grace is None else grace))
+        implied.append(Supervision(warn_with=signals if slurm.continue_ and not _has_steps(slurm) else ()))
     # The folder has noted which trials are to run again.
     noted = given_by(Running(rerun=True, retry_failed=sweep.is_bayes))
     given = without({**sweep.given, **given_by(*implied)}, noted)

@@ -3,43 +3,18 @@
 import json
 import os
 import re
-import time
 from pathlib import Path
 
 import pytest
 
+from tests.real.slurm.requeueing import ended, logs, submitted, warn
 from tests.support import needs
 from tests.support.cluster import SLURM
 from tests.support.machines import Machine
-from tests.support.running import EXAMPLES, PATIENCE_S, call, output, read, run, wait_for, wait_for_files, write
+from tests.support.running import EXAMPLES, call, output, read, run, wait_for_files, write
 
 pytestmark = [*SLURM, pytest.mark.xdist_group("experiments")]
 LONG = pytest.mark.long
-
-
-def submitted(*arguments, **options):
-    return output(run("submit", *arguments, **options)).strip()
-
-
-def logs():
-    return "".join(read(path) for pattern in ("slurm-*.out", "attempt-*.log") for path in Path().rglob(pattern))
-
-
-def ended(job):
-    """Return the job's exit code. Whenever it is requeued, spare it the two minutes that Slurm would make it wait."""
-    deadline = time.monotonic() + 6 * PATIENCE_S
-    while states := output(call("squeue", "--noheader", "--format=%T %r", f"--jobs={job}")):
-        assert time.monotonic() < deadline, logs()
-        time.sleep(0.3)
-        if "PENDING BeginTime" in states:
-            time.sleep(2)  # Slurm revokes a job that comes back within the second in which it was ended
-            call("scontrol", "update", f"job={job}", "StartTime=now")
-    return int(re.search(r"ExitCode=(\d+)", output(call("scontrol", "-o", "show", "job", job)))[1])
-
-
-def warn(job):
-    """As Slurm does before the time limit."""
-    output(call("scancel", "--batch", "--signal=USR1", job))
 
 
 def trials(folder="g.sweep"):
@@ -75,52 +50,6 @@ def test_the_generators_line_under_submit_runs_what_it_prints():
 def test_wait_returns_the_failing_ranks_status_though_srun_has_stopped_others():
     script = "touch up.$RANK; [ $RANK = 1 ] || exec sleep 1000; until [ -e up.0 ]; do sleep 0.1; done; exit 7"
     assert run("submit", "--wait", "--nodes", 2, "--mpi", "pmi2", "sh", "-c", script).returncode == 7, logs()
-
-
-SAVING = """
-    trap 'sleep 1; echo saved >> state.$RANK; exit 0' USR1
-    round=${SLURM_RESTART_COUNT:-0}
-    echo round $round; touch up.$round.$RANK
-    [ $round != "$LAST" ] || exit $STATUS
-    while :; do sleep 0.1; done
-"""
-
-
-@pytest.mark.parametrize(
-    ("last", "status", "expected"),
-    [("1", 0, 0), pytest.param("1", 7, 7, marks=LONG), pytest.param("never", 0, 124, marks=LONG)],
-)
-def test_continue_stops_on_success_on_a_real_failure_and_after_its_rounds(last, status, expected):
-    options = ("--nodes", 2, "--time", "1h", "--continue", 2 if last == "never" else 5)
-    job = submitted(*options, "sh", write("t.sh", SAVING), env={"LAST": last, "STATUS": str(status)})
-    wait_for_files("up.0.*", 2)
-    warn(job)
-    if last == "never":
-        wait_for(lambda: "PENDING" in call("squeue", f"--jobs={job}", "--format=%T").stdout)
-        time.sleep(2)
-        output(call("scontrol", "update", f"job={job}", "StartTime=now"))
-        wait_for_files("up.1.*", 2)
-        warn(job)
-    assert ended(job) == expected, logs()
-    assert {"round 0", "round 1"} == set(re.findall(r"(?m)^round \d", logs()))
-    assert read("state.0") == read("state.1") == "saved\n" * (2 if last == "never" else 1)
-
-
-def test_the_next_round_leaves_out_the_node_that_was_blamed():
-    script = 'uname -n >> ran; [ "$SLURM_RESTART_COUNT" ] || kill -SEGV $$'
-    assert ended(submitted("--time", "1h", "--continue", 2, "--avoid-blamed", "sh", "-c", script)) == 0, logs()
-    assert sorted(read("ran").split()) == ["n1", "n2"]
-
-
-def test_of_several_nodes_the_culprits_is_left_out_and_not_a_victims():
-    script = """
-        touch up.$RANK; until [ -e up.0 ] && [ -e up.1 ]; do sleep 0.1; done
-        [ $RANK = 1 ] || { echo 'RuntimeError: Connection closed by peer' >&2; exit 1; }
-        printf 'Traceback (most recent call last):\\n  File "t.py"\\nOSError: ECC error\\n' >&2; exit 1
-    """
-    job = submitted("--nodes", 2, "--time", "1h", "--continue", 2, "--avoid-blamed", "sh", write("t.sh", script))
-    left_out = wait_for(lambda: re.search(r"ExcNodeList=(n\S*)", call("scontrol", "show", "job", job).stdout))
-    assert left_out[1] == "n2", logs()
 
 
 def test_trials_span_nodes_and_their_array_continues():
