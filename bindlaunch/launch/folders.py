@@ -32,7 +32,9 @@ class RankFolders(Observer):
         if (notes := await context.forks.call(fill, list[str], unless=context.is_stopping)) is None:
             self._release()
             if not context.is_stopping():
-                raise LaunchError("the process that copies the --stage files has died", remedy="see `ulimit -a`")
+                raise LaunchError(
+                    "the process that prepares the ranks' folders cannot start, or has died", remedy="see `ulimit -a`"
+                )
         for note in notes or ():
             context.output.say(note)
 

@@ -6,10 +6,10 @@ import json
 import os
 import time
 from collections.abc import Iterable
-from typing import Any, Optional
+from typing import Any
 
 from bindlaunch import processes, userfile
-from bindlaunch.errors import BindlaunchError
+from bindlaunch.errors import BindlaunchError, LaunchError
 from bindlaunch.job import events
 from bindlaunch.job.codec import plain
 from bindlaunch.job.local import Action
@@ -65,14 +65,17 @@ class RunRecord(Observer):
         while self._is_stale:
             self._is_stale = False
             try:
-                await self._context.forks.call(self._write, Optional[bool])
+                if not await self._context.forks.call(self._write, bool):
+                    raise LaunchError(
+                        "the process that writes run.json cannot start, or has died", remedy="see `ulimit -a`"
+                    )
             except BindlaunchError as error:
                 if not self._has_warned:
                     self._has_warned = True
                     self._context.output.say(error.message)
         self._is_writing = False
 
-    def _write(self) -> None:
+    def _write(self) -> bool:
         workers, is_joined = self._context.workers, bool(self._context.spec.joining)
         run = run_document(self._records, is_joined)
         folder = os.path.join(self._cwd, self._folder)  # the working folder may have been deleted by now
@@ -80,6 +83,7 @@ class RunRecord(Observer):
             rank["logs"] = [os.path.relpath(os.path.join(self._cwd, path), folder) for path in rank["logs"]]
         document = {**self._head, **run, "plan": plan_document(masked_plan(workers.plan, workers.inherited))}
         userfile.replace(os.path.join(self._folder, "run.json"), json.dumps(document, indent=1) + "\n")
+        return True
 
 
 def run_document(records: Iterable[tuple[float, Seen]], is_joined: bool) -> Document:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support import needs
-from tests.support.running import BINDLAUNCH, PATIENCE_S, RANK, ROOT, read, wait_for, wait_for_files, write
+from tests.support.running import BINDLAUNCH, OTHER_USER, PATIENCE_S, RANK, ROOT, read, wait_for, wait_for_files, write
 
 TWO = ("--nproc-per-node", 2)
 
@@ -166,3 +166,12 @@ def test_a_disk_that_never_answers_leaves_the_time_limit_and_the_grace_in_force(
     with_fuse = ("unshare", "--mount", "sh", "-c", 'exec "$@" 9<>/dev/fuse', "-")
     assert jobs.popen(*with_fuse, *BINDLAUNCH, *words).wait(PATIENCE_S) == 124
     assert os.path.exists("saved.0") and "hung file system" in read("err")
+
+
+@needs.namespaces
+def test_a_launch_that_may_fork_only_its_supervisor_says_what_it_could_not_do(jobs):
+    limited = ("prlimit", "--nproc=2", *OTHER_USER.replace("54321", "54377").split())
+    assert (
+        jobs.popen(*limited, *BINDLAUNCH, "--log-dir", "logs", "--rank-dir", "R{rank}", "true").wait(PATIENCE_S) == 125
+    )
+    assert "writes run.json cannot start" in read("err") and "folders cannot start" in read("err")
