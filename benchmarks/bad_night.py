@@ -70,7 +70,7 @@ for step in range(10**6):
         sys.stderr.write(f"\r  0%|          | {step}/1000000 [00:01<10:00,  1.00it/s]")
     elif sys.argv[1] == "file":
         print(step, file=open("log", "a"))
-    time.sleep(1)
+    time.sleep(0.1 if os.environ["RANK"] == "0" else 1)
 """
 
 
@@ -186,8 +186,12 @@ def bad_night() -> None:
 
 
 def watching() -> None:
-    """All jobs run at once, since this counts CPU time. That of the supervisor includes its forks and py-spy."""
+    """All jobs run at once, since this counts CPU time. That of the supervisor includes its forks and py-spy.
+
+    The journal is left out: it is written often only in a job's first minutes.
+    """
     Path("job.py").write_text(BAR)
+    os.environ["BINDLAUNCH_HISTORY"] = "off"
     unwatched = "from bindlaunch.launch import supervisor; supervisor.WATCH_AFTER_S = 1e9"
     unwatched += "; from bindlaunch.cli.main import main; main()"
     jobs = {

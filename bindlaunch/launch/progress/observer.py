@@ -24,7 +24,7 @@ class ProgressObserver(Observer):
         self._context, self._rules = context, context.spec.rules
         self._pattern, self._is_suspended = context.spec.supervision.progress, False
         self._begin()
-        context.output.listen(lambda rank, stream, data, now: self._output.read(rank, stream, data, now))
+        context.output.listen(lambda rank, stream, data, now: self._output.add(rank, stream, data, now))
 
     def _begin(self) -> None:
         self._output = OutputReader(self._pattern, self._context.output.say, self._rules.learns_limit)
@@ -52,8 +52,11 @@ class ProgressObserver(Observer):
 
     async def before(self, action: Action) -> None:
         """The grace of a hung job lasts as long as a save is being written, unless the job goes on training."""
+        if not (isinstance(action, KillAll) and self._stood_still):
+            return
+        self._output.catch_up()
         context, step, has_said = self._context, self._output.last_step, False
-        while isinstance(action, KillAll) and self._stood_still and step == self._output.last_step:
+        while step == self._output.last_step:
             if context.is_hurried() or not (await self._look_again(for_moves=False)).is_saving:
                 return
             if not has_said:
@@ -62,6 +65,7 @@ class ProgressObserver(Observer):
             end = time.monotonic() + SAVE_PAUSE_S
             while time.monotonic() < end and context.tree.everyone() and not context.is_hurried():
                 await context.loop.sleep(0.1)
+            self._output.catch_up()
 
     def _sample_again(self) -> None:
         self._context.loop.call_later(self._sample_again, sample_every_s(self._rules))
@@ -69,6 +73,7 @@ class ProgressObserver(Observer):
 
     def _sample(self, is_last: bool = False) -> None:
         context, output, now = self._context, self._output, time.monotonic()
+        output.catch_up()
         has_output = output.last_output > self._sampled
         by_main, by_others = self._writers.since_last_time(self._ranks()) if not self._is_stopping else (False, True)
         if has_output and (by_main or not by_others):

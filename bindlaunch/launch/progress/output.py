@@ -25,10 +25,24 @@ class OutputReader:
         """With `learns`, lines that differ from an earlier one only in their numbers are beats, as steps are."""
         self.pattern, self._say, self._learns = pattern, say, learns
         self._readers: dict[str, StepReader] = {}  # by rank
+        self._unread: list[tuple[str, int, bytes, float]] = []
+        self._unread_bytes = 0
         self._unfinished: dict[tuple[str, int], bytes] = {}
         self.last_output = self.last_step = 0.0  # when. A line that matches the pattern counts as a step
         self.beats, self.longest_pause_s, self._last_beat = 0, 0.0, 0.0
         self._shapes: set[tuple[str, bytes]] = set()
+
+    def add(self, rank: str, stream: int, data: bytes, now: float) -> None:
+        """Keep a piece for `catch_up`. Reading each as it comes, with cold caches, costs several times as much."""
+        self._unread.append((rank, stream, data, now))
+        self._unread_bytes += len(data)
+        if self._unread_bytes > MOST_READ_BYTES:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        pieces, self._unread, self._unread_bytes = self._unread, [], 0
+        for piece in pieces:
+            self.read(*piece)
 
     def read(self, rank: str, stream: int, data: bytes, now: float) -> None:
         self.last_output = now
