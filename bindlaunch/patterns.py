@@ -8,7 +8,7 @@ import signal
 from collections.abc import Iterator
 from typing import NoReturn
 
-from bindlaunch.errors import InputError, excerpt
+from bindlaunch.errors import InputError
 
 LIMIT_S = 0.25  # of CPU time
 
@@ -19,7 +19,7 @@ def cost_limit(pattern: re.Pattern[str], option: str, limit_s: float = LIMIT_S) 
 
     def give_up(*_: object) -> NoReturn:
         raise InputError(
-            f"{option} {excerpt(pattern.pattern)} is too costly: it took over {limit_s:g} s on a few lines",
+            f"the pattern of {option} is too costly: it took over {limit_s:g} s on a few lines",
             remedy="avoid a repeat within a repeat, as in (a+)+",
         )
 
