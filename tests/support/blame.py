@@ -62,9 +62,10 @@ def _start(jobs, launcher, case, timeout_s, env=None):
 def by_bindlaunch(case):
     """Return what `why` says of a job that was launched with no option but its shape."""
     env = {"BINDLAUNCH_HISTORY": os.path.abspath("history"), "BINDLAUNCH_KEY": os.urandom(32).hex()}
-    needs_timeout = case.kind in ("never-joins", "stuck", "early-exit") and not case.is_live
+    # With no option the nodes are not joined, and only its watchdog ends a rank of the stand-in on the other node.
+    waits = case.kind in ("never-joins", "stuck", "early-exit") or (case.backend == "standin" and case.nodes > 1)
     with Jobs() as jobs:
-        launchers = _start(jobs, BINDLAUNCH, case, TIMEOUT_S if needs_timeout else 1800, env)
+        launchers = _start(jobs, BINDLAUNCH, case, TIMEOUT_S if waits and not case.is_live else 1800, env)
         if not case.is_live:
             for launcher in launchers:
                 launcher.wait(10 * PATIENCE_S)
