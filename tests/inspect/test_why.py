@@ -292,9 +292,13 @@ A, B = "0:all_reduce", "1:all_gather"
 )
 def test_the_flight_recorder_names_the_rank_that_lacks_a_collective(dumps, cause):
     assert named(timed_out_with(dumps)) == cause
-    for path in Path().glob("fr_*"):
-        os.utime(path, (0, 0))
-    assert named(why("logs")) == (0, "victim")
+
+
+def test_the_dumps_of_an_earlier_job_are_left_out():
+    for rank, data in enumerate([dump(A, A), dump(A, A), dump(A)]):
+        Path(f"fr_{rank}").write_bytes(data)
+        os.utime(f"fr_{rank}", (0, 0))
+    assert named(timed_out_with([])) == (0, "victim")
 
 
 def test_the_dumps_of_several_nodes_name_a_rank_on_its_own_host():
