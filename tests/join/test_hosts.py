@@ -17,6 +17,7 @@ from tests.support import needs
 from tests.support.nodes import RANK, Launcher, attempt
 from tests.support.running import (
     BINDLAUNCH,
+    PATIENCE_S,
     ROOT,
     TAG,
     call,
@@ -279,6 +280,17 @@ def test_any_command_may_stand_for_ssh():
     assert sorted(output(run("--hosts", "127.0.0.[1-2]", *words)).splitlines()) == ["0 of 2", "1 of 2"]
     assert sorted(read("calls").splitlines()) == ["-x 127.0.0.1 sh", "-x 127.0.0.2 sh"]
     assert [path.suffix for path in Path(os.environ["XDG_STATE_HOME"]).glob("*/*")] == [".journal"]
+
+
+@pytest.mark.long
+def test_a_host_that_never_answers_is_named_and_ctrl_c_ends_the_wait(jobs):
+    own = write("own", '#!/bin/sh\ntouch called.$1; [ $1 = a ] || sleep 600; exec "$2"', 0o755)
+    waiting = jobs.start("--hosts", "a,b", "--ssh", own, "touch", "ran")
+    wait_for_files("called.*", 2)
+    waiting.send_signal(signal.SIGINT)
+    assert (waiting.wait(PATIENCE_S), read("err")) == (130, "")
+    assert "on b: it has not answered for 30 s" in refusal(run("--hosts", "a,b", "--ssh", own, "touch", "ran"))
+    assert not os.path.exists("ran")
 
 
 @pytest.mark.parametrize(
