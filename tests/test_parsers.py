@@ -42,9 +42,9 @@ from bindlaunch.topology.processor import read_processor
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES, npu_smi
 from bindlaunch.userfile import decode
 from tests.context.test_tasks import OPEN_MPI, STEP, TORCHRUN
+from tests.support.hwloc import XML
 from tests.support.machines import Machine, atlas, four_gpus, gpu_uuid, npu_smi_info, plan_on
 from tests.support.tables import table
-from tests.topology.test_stored import XML
 
 PIECES = [
     "",

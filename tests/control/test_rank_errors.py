@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from bindlaunch.control.failures import ANY, BY_NAME, FAILURES
 from bindlaunch.control.rank_errors import read_error
-from tests.launch.test_verdict import BAD, GLOO, traceback
 from tests.support import needs
+from tests.support.errors import BAD, GLOO, traceback
 from tests.support.running import ROOT, call, read, write
 from tests.test_parsers import damaged
 

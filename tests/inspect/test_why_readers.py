@@ -19,8 +19,8 @@ from bindlaunch.launch.flight import _read_once
 from bindlaunch.launch.output.text import KEPT_LINES, LINE_WIDTH, last_lines, recorded_exception
 from bindlaunch.masking import masked
 from bindlaunch.slurm.client import listed_jobs
-from tests.launch.test_stacks import job
-from tests.launch.test_verdict import GLOO
+from tests.support.errors import GLOO
+from tests.support.stacks import job
 from tests.test_parsers import damaged, result_or_refusal, with_one_value_replaced
 
 FEWER = settings(max_examples=settings().max_examples // 2)

@@ -4,8 +4,8 @@ import pytest
 
 from bindlaunch.context.model import Ancestor
 from bindlaunch.errors import InputError
-from tests.planning.test_tasks import launch_on
 from tests.support.machines import Machine, buses, four_gpus
+from tests.support.planning import launch_on
 
 
 @pytest.fixture

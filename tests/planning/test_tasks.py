@@ -4,18 +4,9 @@ import pytest
 
 from bindlaunch.errors import InputError
 from bindlaunch.idlist import format_ids
-from bindlaunch.options.declaration import as_given, options_of, read
-from bindlaunch.options.launch import LaunchOptions
-from bindlaunch.planning import plan as planning
-from bindlaunch.planning.host import host_with
-from bindlaunch.planning.observe import observe
 from tests.support.machines import Machine, atlas, buses, four_gpus
+from tests.support.planning import launch_on
 from tests.support.tables import saved, table
-
-
-def launch_on(topology, as_task, options):
-    wanted = read(LaunchOptions, as_given(options, options_of(LaunchOptions)))
-    return planning.plan(observe(wanted, ["true"], host_with(topology, wanted, "rank" if as_task else "node")))
 
 
 @pytest.fixture

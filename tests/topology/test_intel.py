@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from bindlaunch import make_plan
 from bindlaunch.topology.capture import capture
 from bindlaunch.topology.probe import open_source, probe
+from tests.support.gaudi import gaudis
 from tests.support.machines import Machine, buses, cpus_of, four_gpus
 
 MASK, MODULES = "ZE_AFFINITY_MASK", "HABANA_VISIBLE_MODULES"
@@ -70,23 +71,6 @@ def test_a_choice_of_the_best_says_that_it_knows_no_links():
 def test_a_card_whose_render_node_does_not_open_is_not_counted():
     (device,) = with_intel(with_intel(Machine(), 1, 0, opens=False), 2, 1).probe().devices
     assert (device.selector, device.location.node) == ("0", 1)
-
-
-def gaudis(opening=range(4), old=False):
-    """Neither the bus nor the device files are in the order of the modules."""
-    machine = Machine().having({"dev/null": ""})
-    for number, (bus, node, module) in enumerate([(0x30, 1, 2), (0x10, 0, 1), (0x40, 1, 3), (0x20, 0, 0)]):
-        address = machine.pci(bus, "1da3:1060", "1200", node, driver="habanalabs")
-        if old:
-            folder = f"sys/class/habanalabs/hl{number}"
-            machine.having({f"{folder}/pci_addr": address, f"{folder}/module_id": module})
-        else:
-            machine.links[f"sys/class/accel/accel{number}/device"] = "/" + machine.folder_of(address)
-            machine.having({f"{machine.folder_of(address)}/module_id": module})
-        if module in opening:
-            machine.having({f"dev/hl{number}" if old else f"dev/accel/accel{number}": ""})
-    machine.links["sys/class/accel/accel4/device"] = "/" + machine.folder_of(machine.pci(9, "8086:7d1d", "1200", 0))
-    return machine
 
 
 @pytest.mark.parametrize("old", [False, True])

@@ -7,18 +7,12 @@ import pytest
 from bindlaunch.control.verdict import culprits, judge, lacks_culprit
 from bindlaunch.job.cause import Ending, Evidence
 from bindlaunch.launch.output.text import last_lines
+from tests.support.errors import BAD, GLOO, traceback
 from tests.support.running import run, write
 
-GLOO = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:4242"
 NO_ID = "DistBackendError: [1] is setting up NCCL communicator, but store->get('0') got error: Socket Timeout"
-BAD = "ValueError: bad batch"
 HANDLING = "During handling of the above exception, another exception occurred:"
 STOPPED = {"status": 143, "signal": "SIGTERM", "stopped": True}
-
-
-def traceback(message):
-    lines = ["Traceback (most recent call last):", '  File "t.py", line 3, in f', "    f()", *message.split("\n")]
-    return [f"[rank7]: {line}" for line in lines]
 
 
 def raised(message, **more):
