@@ -41,7 +41,7 @@ class Attempt:
         self.has_failed = False
         self.halted: float | None = None  # when the ranks were to stop
         self.halt_by = NEVER  # while a victim has failed and the culprit has not shown itself
-        self.weighed, self.has_news = -NEVER, False
+        self.weigh_at, self.has_news = -NEVER, False
 
     def note(self, node: Member, endings: Sequence[Ending]) -> None:
         """The nodes' clocks may differ, so the order of the ranks' ends is that in which they were reported."""

@@ -22,6 +22,7 @@ from bindlaunch.options.supervision import TIMED_OUT
 OWN = "0"  # the node in whose process the coordinator runs
 JOURNAL = ""  # takes orders as a node does
 WEIGH_EVERY_S = 0.1  # when a thousand nodes fail one after the other
+SET_UP_S, LONGEST_SKEW_S = 120.0, 1.0
 SAME_SIGNAL_S = 5.0  # srun and mpirun pass one signal to every launcher
 FINAL = ("refusal", "timeout", "slurm")  # no restart follows these
 Mail = list[tuple[Collection[str], Union[Order, events.Stall]]]
@@ -65,7 +66,7 @@ class Coordinator:
         if not (attempt := self._attempt):
             times += [self._pause_end, self._join_wait.due]
         elif attempt.halted is None:
-            weighing = attempt.weighed + WEIGH_EVERY_S if attempt.has_news else NEVER
+            weighing = attempt.weigh_at if attempt.has_news else NEVER
             clock = attempt.clock
             times += [attempt.halt_by, clock.look_deadline, clock.deadline, clock.stall_deadline, weighing]
         return NEVER if self.end else min((time for time in times if time > self._now), default=NEVER)
@@ -259,6 +260,10 @@ class Coordinator:
                 self._say(f"{events.rank_name(trouble.rank)} failed; --on-failure wait leaves the others running")
         else:
             attempt.halt_by = self._now + self._rules.culprit_wait_s
+            # A mistake in the set-up meets every rank in turn. Stopped too soon, the others would seem sound.
+            age_s, is_exception = self._now - attempt.started, trouble.error and trouble.error.is_exception
+            if is_exception and age_s < SET_UP_S and attempt.clock.pace.last_step is None:
+                attempt.weigh_at = self._now + min(age_s / 4, LONGEST_SKEW_S)
 
     def _watch(self, attempt: Attempt) -> None:
         if not attempt.running:
@@ -282,11 +287,11 @@ class Coordinator:
 
     def _knows_the_culprit(self, attempt: Attempt) -> bool:
         """A rank that closes its sockets and dies slowly has yet to print its error, and TERM would prevent that."""
-        if not attempt.has_news or self._now < attempt.weighed + WEIGH_EVERY_S:
+        if not attempt.has_news or self._now < attempt.weigh_at:
             return False
         from bindlaunch.control.verdict import lacks_culprit
 
-        attempt.weighed, attempt.has_news = self._now, False
+        attempt.weigh_at, attempt.has_news = self._now + WEIGH_EVERY_S, False
         return not lacks_culprit(attempt.ordered_endings())
 
     def _larger_size(self, attempt: Attempt) -> int:

@@ -208,7 +208,7 @@ FAILURES = (
             r"^(Type|Key|Value|Index|Name|Attribute|Assertion|ZeroDivision|UnboundLocal|NotImplemented|Recursion)Error"
             r"|(shape|size) mismatch|shapes cannot be multiplied|must match the size of tensor"
             r"|Expected all tensors to be on the same device",
-            "program", "once", "correct the program or its input, where the traceback points", "Python; PyTorch"),
+            "program", "once", "correct the program or its input", "Python; PyTorch"),
     # Endings without a message
     Failure("crash", r"Fatal Python error: (Segmentation|Illegal|Floating)|Caught signal (4|8|11) ",
             "unknown", "once", "PYTHONFAULTHANDLER=1 shows the line; if it is always one node, suspect that",
@@ -217,7 +217,7 @@ FAILURES = (
             "unknown", "once", "see whether /dev/shm is full, or a mapped file was cut short", "Python; UCX",
             is_logged=True),
     Failure("killed", "",
-            "unknown", "retry", "the sender may be a user, the scheduler, or a host that is short of memory", "Linux"),
+            "unknown", "retry", "not by bindlaunch, but by a user, the scheduler or a host short of memory", "Linux"),
     Failure("early-exit", "",
             "unknown", "retry", "give all ranks the same number of steps, and let them leave together", "its status"),
     Failure("unresponsive", "",

@@ -34,6 +34,7 @@ def failure_report(
         for device in rank.devices
     ]
     what = cause.text if cause and not worker and ending.rank != first.rank else _how_it_ended(ending)
+    what = cause.text if cause and not worker and cause.text.startswith(what) else what
     stopped = sum(each.stopped for each in endings if each is not ending)
     lines = [f"{rank.name} {what} ({', '.join(place)})" + (f"; stopped {counted(stopped, 'other')}" if stopped else "")]
     if worker:
@@ -44,13 +45,11 @@ def failure_report(
         lines.append(f"{rank_name(first.rank)} {_how_it_ended(first)} first{lost}{guess}")
     elif cause and cause.kind == "victim":
         lines.append(f"it {cause.text}, so the cause is probably another rank, or the network")
-    elif cause and cause.kind != "oom" and cause.text != _how_it_ended(ending):
+    elif cause and cause.kind != "oom" and cause.text != what:
         lines.append(f"it {cause.text}")
     if ending.oom:
         strict = "; --mem node confines a rank to its own nodes" if rank.memory.policy == "node" else ""
         lines.append(f"out of memory: the kernel killed a process of this cgroup during the run{strict}")
-    elif ending.signal == "SIGKILL" and not ending.stopped:
-        lines.append("not by bindlaunch; possible senders are a user, the scheduler, and a host that is short of RAM")
     if rank.env.get("WORLD_SIZE") == "1" and any(LIGHTNINGS_WORDS in line.lower() for line in ending.last_lines or ()):
         lines.append("a Lightning script with several devices starts its own workers, so it needs --follow")
     elif cause and cause.remedy:

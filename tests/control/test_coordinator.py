@@ -2,6 +2,7 @@
 
 import pytest
 
+from bindlaunch.control.rank_errors import read_error
 from bindlaunch.job.events import (
     Ask,
     AttemptEnded,
@@ -249,3 +250,14 @@ def test_launchers_that_share_a_console_say_each_thing_once():
         job.offer(host, number, console=console)
     job.fail("b", "ac")
     assert ["cause: rank 1" in job.said(host) for host in "abc"] == [True, False, True]
+
+
+@pytest.mark.parametrize(("age_s", "waits"), [(20, True), (600, False)])
+def test_an_exception_during_the_set_up_gives_the_others_a_second_to_raise_it_too(age_s, waits):
+    job, error = Cluster("ab"), read_error("", "ValueError: bad config")
+    job.run("ab")
+    job.wait(age_s)
+    job.send("a", Failed([job.ending("a", 1, False, error=error)]))
+    assert (not job.got("b", Stop)) == waits
+    job.wait(1)
+    assert job.got("b", Stop)

@@ -118,7 +118,8 @@ def _when(attempt: Period) -> str:
     text += f" for {duration(attempt.ended - attempt.started)}" if attempt.ended else ""
     text += f", steps {pace.first_step} to {pace.last_step}" if pace.last_step is not None else ""
     if decision and (decision.reason or decision.action != "give-up"):
-        text += f"; {decision.action}" + (f": {decision.reason}" if decision.reason else "")
+        action = [] if decision.action == "give-up" else [decision.action]  # that one's reason says so
+        text += "; " + ": ".join(filter(None, [*action, decision.reason]))
     return text
 
 
