@@ -116,12 +116,14 @@ def _night(net: Network, command: Command) -> tuple[float, float]:
         return None
 
     Path("job.py").write_text(JOB)
-    began, launchers = time.time(), [on(node) for node in range(3)]
+    # While a node waits, torchrun may restart the others again and again. So its spare comes only when it is needed.
+    began, launchers = time.time(), [on(node) for node in range(3 if "--warm" in command else 2)]
     try:
         reach(LOSS_STEP)
         lost = int(max(each.node for rank in (0, 1) for each in _stamps(rank)[-1:]))
         net.link(lost, "down")
         _kill(launchers[lost])
+        launchers += [on(node) for node in range(len(launchers), 3)]
         reach(float("inf"))
         if _stamps(0)[-1].step != BUG_STEP - 1:
             raise RuntimeError(f"it ended at step {_stamps(0)[-1].step:g}: {Path('said.0').read_text()[-2000:]}")
