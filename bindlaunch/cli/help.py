@@ -51,7 +51,7 @@ def _section(title: str, options: Collection[Option]) -> str:
     lines = [f"{title}:"]
     for option in (option for option in options if option.help):
         spellings = ", ".join([*(alias for alias in option.aliases if len(alias) == 2), option.flag])
-        lines.append(f"  {f'{spellings} {option.metavar}':{HELP_COLUMN}}{option.help}")
+        lines.append(f"  {f'{spellings} {option.metavar}':{HELP_COLUMN - 1}} {option.help}")
     bare = [option for option in options if not option.help]
     return "\n".join([*lines, *([_flags("", bare)] if bare else [])])
 

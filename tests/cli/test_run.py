@@ -287,3 +287,7 @@ def test_exec_keeps_its_pid_and_its_descriptors():
 def test_the_shell_lines_return_the_status_of_the_lowest_rank_that_fails(statuses, expected):
     options = ("--format", "shell", "--nproc-per-node", 2, "--mem", "off")
     assert call("sh", "-c", output(run("plan", *options, "sh", "-c", f"exit {statuses}"))).returncode == expected
+
+
+def test_the_help_keeps_a_long_option_apart_from_its_text():
+    assert "--give-up-on STATUS|PATTERN no retry" in output(run("run", "--help-all"))
