@@ -3,23 +3,17 @@
 import os
 import re
 import sys
-import textwrap
 from pathlib import Path
 
 import pytest
 
 from tests.support import needs
-from tests.support.cluster import SLURM, SLURM_UP, slurm_cluster
-from tests.support.running import EXAMPLES, ROOT, call, output, planned, read, write
+from tests.support.cluster import SLURM, SLURM_UP, logs, slurm_cluster
+from tests.support.manual import LONG_JOB, assert_recovered, blocks, recommended
+from tests.support.running import EXAMPLES, ROOT, call, output, planned, read, run, wait_for, write
 from tests.support.tables import saved, table
 
 PAGES = [ROOT / "README.rst", *sorted((ROOT / "docs").glob("*.rst"))]
-
-
-def blocks(page, language):
-    return [
-        textwrap.dedent(block) for block in re.findall(rf"code-block:: {language}\n\n((?:(?:   .*)?\n)+)", read(page))
-    ]
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +61,15 @@ def test_commands(page, cluster):
             assert any(re.fullmatch(pattern, each) for each in printed), f"{command}\n{done.stdout}{done.stderr}"
 
 
+@with_every_tool
+def test_the_line_for_a_long_job_on_slurm(cluster):
+    write("train.py", LONG_JOB)
+    job = output(call("bash", "-ec", recommended("Slurm"), env=cluster)).strip()
+    wait_for(lambda: not call("squeue", "--noheader", f"--jobs={job}", env=cluster).stdout)
+    assert "JobState=COMPLETED" in output(call("scontrol", "show", "job", job, env=cluster)), logs()
+    assert_recovered(["n1", "n2"])
+
+
 @pytest.mark.usefixtures("_the_files_that_the_pages_speak_of")
 def test_python():
     first, second = (output(call(sys.executable, "-c", block)) for block in blocks(ROOT / "docs/api.rst", "python"))
@@ -74,8 +77,25 @@ def test_python():
 
 
 def test_the_table_of_cpu_policies():
-    rows = re.findall(r"\* - ``(--.*)``\n.*\n +- ([0-9,-]+)\n", read(ROOT / "docs/placement.rst"))
+    rows = re.findall(r"^``(--.*?)`` .* ([0-9,-]+)$", read(ROOT / "docs/placement.rst"), re.MULTILINE)
     assert len(rows) == 8
     for options, cpus in rows:
         plan = planned("--topology", EXAMPLES / "dgx-a100.tar.gz", "--nproc-per-node", 8, *options.split())
         assert plan["ranks"][0]["env"]["BINDLAUNCH_CPUS"] == cpus
+
+
+def test_the_job_file_with_every_key():
+    (text,) = blocks(ROOT / "docs/sweeps.rst", "yaml")
+    commands = output(run("sweep", write("job.yaml", text), "--print")).splitlines()
+    assert len(commands) == 6
+    assert commands[-1].endswith("--model large --batch 8 --fp16 true --optimizer.lr 1e-4 --out runs/large")
+
+
+def test_the_reference_of_options_is_current():
+    made = output(call(sys.executable, ROOT / "docs/options.py"))
+    assert read(ROOT / "docs/options.rst") == made, "run `python docs/options.py > docs/options.rst`"
+
+
+def test_the_readme_leads_to_every_page_and_to_no_other():
+    linked = set(re.findall(r"<docs/([\w-]+)\.rst>", read(ROOT / "README.rst")))
+    assert linked == {page.stem for page in PAGES} - {"README", "index", "changelog"}
