@@ -3,7 +3,7 @@
 The names in `__all__` are the public API; the subpackages are not. Each is loaded when first used.
 """
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BindlaunchError",
     "InputError",
