@@ -31,6 +31,14 @@ TORCHRUN_STOPS = re.compile(r"Sending process (\d+) closing signal")
 TORCHRUN_FIELD = re.compile(r" +(host|rank|exitcode|traceback) *: (.*)")
 SRUN = re.compile(r"srun: error: (\S+): tasks? ([\d,-]+): (.*)")
 SLURM_ENDS = re.compile(r"\*\*\* (?:JOB|STEP) \S+ (?:ON \S+ )?CANCELLED AT \S+( DUE TO)?|srun: Terminating ")
+# Our own lines. A job of several nodes tells its cause first, and the culprit's report may follow the restart.
+OUR_CAUSE, OUR_RESTART = "bindlaunch: cause: ", re.compile(r"bindlaunch: restart \d")
+OURS = re.compile(r"bindlaunch: (cause: |suspect: |restart \d|rank \d+ .*\(host |no rank has|stop(ped|ping) )")
+OUR_ENDING = r"(?:was killed by (?P<name>SIG\w+)|exited with status (?P<code>\d+))"
+OUR_REPORTS = (
+    re.compile(rf"{OUR_CAUSE}rank (?P<rank>\d+) on (?P<host>\S+) (?:{OUR_ENDING}|raised )"),
+    re.compile(rf"bindlaunch: rank (?P<rank>\d+) {OUR_ENDING} \(host (?P<host>[^\s,]+)"),
+)
 # Each gives the rank, and its status or signal.
 EXITS = tuple(
     map(
@@ -86,6 +94,7 @@ class _Source:
 def worker_endings(output: str, host: str) -> list[Ending]:
     """Return an ending for each rank that the output tells of. `host` is for those whose own it does not give."""
     lines = _last_attempt(plain_lines(output))
+    is_ours, our_report = is_our_log(output), OUR_REPORTS[OUR_CAUSE not in output]
     sources: dict[Optional[Name], _Source] = {}
     tasks: dict[Name, _Exit] = {}
     is_ending = is_out_of_memory = False
@@ -100,7 +109,10 @@ def worker_endings(output: str, host: str) -> list[Ending]:
             job = job or (Ending(JOB, host, 143, "SIGTERM", number + 1.0, error=error_in([line])) if ends[1] else None)
         elif report := SRUN.match(line):
             is_out_of_memory |= report[3] == "Out Of Memory"
-            tasks.update(_srun_exits(report, number, is_ending))
+            tasks.update({} if is_ours else _srun_exits(report, number, is_ending))  # our tasks are launchers
+        elif is_ours and ("bindlaunch: " in line or line.startswith("  | ")):
+            if found := _exit_in(line, number, [our_report]):
+                source.exits.setdefault(*found)
         elif not _read_report(source, number, line, lines):
             writer, text = _writer(line, source)
             source.lines.setdefault(writer, []).append((number, text))
@@ -110,12 +122,18 @@ def worker_endings(output: str, host: str) -> list[Ending]:
     return endings
 
 
+def is_our_log(output: str) -> bool:
+    return bool(OURS.search(output))
+
+
 def _last_attempt(lines: list[str]) -> list[str]:
-    """A torchrun that has restarted its ranks reports a failure for each attempt."""
+    """We announce a restart. torchrun only reports a failure for each attempt."""
     seen: dict[object, int] = {}
     start = 0
     for number, line in enumerate(lines):
-        if "failed (exitcode" in line and (report := TORCHRUN_FAILED.search(line)) and report[1]:
+        if "bindlaunch: " in line and OUR_RESTART.search(line):
+            start = number + 1
+        elif "failed (exitcode" in line and (report := TORCHRUN_FAILED.search(line)) and report[1]:
             agent = _outer_label(line)[0], report[1]
             start, seen[agent] = max(start, seen.get(agent, -1) + 1), number
     return lines[start:]
@@ -181,8 +199,8 @@ def _read_report(source: _Source, number: int, line: str, lines: Sequence[str]) 
     return True
 
 
-def _exit_in(line: str, number: int) -> Optional[tuple[Name, _Exit]]:
-    for pattern in EXITS:
+def _exit_in(line: str, number: int, patterns: Sequence["re.Pattern[str]"] = EXITS) -> Optional[tuple[Name, _Exit]]:
+    for pattern in patterns:
         if found := pattern.search(line):
             facts = {key: value for key, value in found.groupdict().items() if value}
             killer = int(facts.get("signal", "0")[:3]) or getattr(signal.Signals, facts.get("name", "-"), 0)
@@ -194,7 +212,7 @@ def _exit_in(line: str, number: int) -> Optional[tuple[Name, _Exit]]:
 def _srun_exits(report: "re.Match[str]", number: int, is_ending: bool) -> dict[Name, _Exit]:
     status = re.match(r"Exited with exit code (\d{1,3})", report[3])
     code = int(status[1]) if status else -SRUN_SIGNALS.get(report[3].removesuffix(" (core dumped)"), 0)
-    stopped = code == -15 or (is_ending and report[3] == "Killed")
+    stopped = code == -15 or (is_ending and code in (-9, 143) and report[3] != "Out Of Memory")
     spans = [(int(low), int(high or low)) for low, high in re.findall(r"(\d{1,5})(?:-(\d{1,5}))?", report[2])]
     end = _Exit(number, code or 1, report[1], stopped)
     return {task: end for low, high in spans for task in range(low, min(high, MAX_ID) + 1)}

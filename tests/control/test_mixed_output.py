@@ -148,6 +148,37 @@ def test_an_error_is_found_far_from_both_ends_of_a_log_full_of_warnings(monkeypa
     assert logs.read_log("log").cause.rank == 1
 
 
+OUR_CRASH = [
+    *VICTIM,
+    "bindlaunch: cause: rank 9 on n2 was killed by SIGSEGV",
+    "bindlaunch: restart 1 of 3 in 0.5 s: the failure may pass",
+    "bindlaunch: rank 9 was killed by SIGSEGV (host n2, pid 7)",
+]
+CANCELLED = "slurmstepd-n1: error: *** JOB 1 ON n1 CANCELLED AT 2026-12-29T16:11:15 ***"
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected"),
+    [
+        ([*OUR_CRASH[:-2], "srun: error: n1: task 0: Exited with exit code 139"], (9, "n2", "crash", True)),
+        ([*VICTIM, "bindlaunch: rank 3 was killed by SIGKILL (host n1, pid 7); stopped 3"], (3, "n1", "killed", True)),
+        (
+            [*OUR_CRASH, *raised("", BAD), f"bindlaunch: cause: rank 12 on n2 raised {BAD}", *raised("  | ", BAD)],
+            (12, "n2", "bug", True),
+        ),
+    ],
+)
+def test_in_our_own_log_the_last_attempt_counts_and_sruns_tasks_are_no_ranks(lines, expected):
+    assert named(lines) == expected
+
+
+def test_a_job_that_was_cancelled_has_no_culprit():
+    ending = [CANCELLED, "srun: error: n2: task 1: Exited with exit code 143"]
+    assert named(ending) is None
+    Path("log").write_text("\n".join([*OUR_CRASH, *ending]))
+    assert "`bindlaunch history`" in refusal(run("why", "log"))
+
+
 def test_what_is_no_log_of_a_failure_is_refused():
     for content, words in ((b"", "no failure"), (bytes(range(256)), "no failure"), (gzip.compress(b"x"), "gunzip")):
         Path("log").write_bytes(content)

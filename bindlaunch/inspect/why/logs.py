@@ -1,4 +1,4 @@
-"""The account of a job that bindlaunch did not start: from its log, or from a folder of flight recorder dumps."""
+"""The account of a job that has no journal here: from its log, or from a folder of flight recorder dumps."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from bindlaunch import userfile
 from bindlaunch.control.collectives import recorded_culprits
-from bindlaunch.control.mixed_output import worker_endings
+from bindlaunch.control.mixed_output import is_our_log, worker_endings
 from bindlaunch.control.verdict import culprits
 from bindlaunch.errors import InputError, counted
 from bindlaunch.inspect.why.account import Account, Period
@@ -37,8 +37,14 @@ def is_record(path: str) -> bool:
 
 
 def read_log(path: str) -> Account:
-    endings = worker_endings("".join(_telling_pieces(path)), host="")
+    text = "".join(_telling_pieces(path))
+    endings = worker_endings(text, host="")
     found = [cause._replace(host=cause.host or None) for cause in culprits(endings)]
+    if not found and is_our_log(text):
+        raise InputError(
+            f"{path} is the log of a job that bindlaunch ran, and no rank has failed in its last attempt",
+            remedy="find the job with `bindlaunch history`, and `why ID` tells of all its attempts",
+        )
     if not found:
         raise InputError(
             f"{path} is no run record, and as a log it shows no failure",
