@@ -211,7 +211,7 @@ FAILURES = (
             "program", "once", "correct the program or its input", "Python; PyTorch"),
     # Endings without a message
     Failure("crash", r"Fatal Python error: (Segmentation|Illegal|Floating)|Caught signal (4|8|11) ",
-            "unknown", "once", "PYTHONFAULTHANDLER=1 shows the line; if it is always one node, suspect that",
+            "unknown", "once", "suspect the line that PYTHONFAULTHANDLER=1 shows, or the node if it is always one",
             "Python; UCX", is_logged=True),
     Failure("bus-error", r"Fatal Python error: Bus error|Caught signal 7 ",
             "unknown", "once", "see whether /dev/shm is full, or a mapped file was cut short", "Python; UCX",

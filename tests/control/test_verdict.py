@@ -1,6 +1,7 @@
 """The verdict on plain records. tests/real/test_broken_jobs.py has it on real jobs."""
 
 import json
+import re
 
 import pytest
 
@@ -205,3 +206,9 @@ def test_a_victims_words_are_found_far_down_in_its_error_file():
     message = "RuntimeError: HcclAllreduce\n" + ("advice " * 30 + "\n") * 3 + "EI0006: Getting socket times out"
     write("said", json.dumps({"message": {"message": message}}))
     assert "having lost a peer" in report_on("cp said $TORCHELASTIC_ERROR_FILE")
+
+
+def test_a_crash_names_the_line_that_faulthandler_shows():
+    write("t.py", "import ctypes\ndef load(): ctypes.string_at(0)\nload()")
+    said = run("--env", "PYTHONFAULTHANDLER=1", "t.py").stderr
+    assert re.search(r"it was killed by SIGSEGV in string_at \(__init__.py:\d+\)\n", said), said
