@@ -15,11 +15,10 @@ from bindlaunch.control.roster import JoinWait, Member
 from bindlaunch.errors import REFUSED, abridged
 from bindlaunch.job import events
 from bindlaunch.job.cause import Ending
-from bindlaunch.job.events import NEVER, AttemptEnded, JobEnded, Leaving, Offer, Order, Record, Rules
+from bindlaunch.job.events import NEVER, OWN, AttemptEnded, JobEnded, Leaving, Offer, Order, Record, Rules
 from bindlaunch.notes import warning
 from bindlaunch.options.supervision import TIMED_OUT
 
-OWN = "0"  # the node in whose process the coordinator runs
 JOURNAL = ""  # takes orders as a node does
 WEIGH_EVERY_S = 0.1  # when a thousand nodes fail one after the other
 SET_UP_S, LONGEST_SKEW_S = 120.0, 1.0

@@ -116,10 +116,11 @@ def _parts(
 
 def _counted(attempts: Sequence[AttemptEnded], stalls: Sequence[Span]) -> Iterator[Optional[_Steps]]:
     """A resumed bar such as tqdm(range(start, end)) counts from 0, and its total has fallen by what it leaves out."""
-    total = 0
-    for pace in (each.pace for each in attempts):
+    total, paces = 0, [each.pace for each in attempts]
+    has_rate = any(each.first_step != each.last_step for each in paces)  # some bars show only at the exit
+    for pace in paces:
         first, last, first_at, last_at = pace.first_step, pace.last_step, pace.first_step_at, pace.last_step_at
-        if first is None or last is None or first_at is None or last_at is None or last < first:
+        if first is None or last is None or first_at is None or last_at is None or last < first or not has_rate:
             yield None
             continue
         total = max(total, pace.total_steps or 0)

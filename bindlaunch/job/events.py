@@ -13,6 +13,7 @@ from bindlaunch.job.stacks import RankView
 from bindlaunch.notes import Message
 
 NEVER = float("inf")
+OWN = "0"  # the node in whose process the coordinator runs
 State = Literal["succeeded", "failed", "hung", "stopped"]
 # signal: to the launcher. slurm: to every process. refusal: the ranks could not be started.
 Departure = Literal["signal", "slurm", "lost", "timeout", "refusal"]

@@ -7,7 +7,7 @@ import glob
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from bindlaunch import processes, userfile
@@ -15,7 +15,7 @@ from bindlaunch.errors import REFUSED, InputError
 from bindlaunch.idlist import whole_number
 from bindlaunch.job import events, journal
 from bindlaunch.job.cause import Ending
-from bindlaunch.job.events import AttemptEnded, JobEnded, JobStarted, Pace
+from bindlaunch.job.events import OWN, AttemptEnded, JobEnded, JobStarted, Pace
 from bindlaunch.job.journal import Entry
 from bindlaunch.job.stacks import RankView
 
@@ -34,6 +34,7 @@ class Journal(NamedTuple):
     end: JobEnded | None
     written: float  # the time of the end, or else of the last write
     is_over: bool = False  # known to be, with or without an end
+    is_cancelled: bool = False  # Slurm has begun to end it, and may kill it before it can write an end
 
     @property
     def state(self) -> str:
@@ -43,7 +44,7 @@ class Journal(NamedTuple):
         if self.is_over:
             return "stopped"
         if self.start.host != os.uname().nodename:
-            return "running" if time.time() < self.written + GONE_AFTER_S else "stopped"
+            return "stopped" if self.is_cancelled or time.time() > self.written + GONE_AFTER_S else "running"
         return "running" if is_alive(*self.start.supervisor) else "stopped"
 
 
@@ -52,7 +53,7 @@ class Contents(NamedTuple):
 
     journal: Journal
     attempts: Sequence[AttemptEnded]
-    is_open: bool  # the last attempt has no end. It is given as if its coordinator's node was lost at the last write
+    is_open: bool  # the last attempt has no end. It is given as if the job was killed or lost at the last write
     endings: Sequence[Ending]  # of the last attempt, as are the views
     views: Sequence[RankView]
     progress: Sequence[float]  # when there was any
@@ -141,7 +142,15 @@ def outline(path: str) -> Journal:
     for last in journal.entries_in(line for line in tail if line.startswith(b'{"type":"JobEnded"')):
         if isinstance(last.record, JobEnded):
             return Journal(path, first.record, first.time, last.record, last.time)
-    return Journal(path, first.record, first.time, None, max(status.st_mtime, first.time))
+    stop = _stop_in(journal.entries_in(line for line in tail if line.startswith(b'{"type":"Leaving"')))
+    is_cancelled = bool(stop and stop.kind == "slurm")
+    return Journal(path, first.record, first.time, None, max(status.st_mtime, first.time), is_cancelled=is_cancelled)
+
+
+def _stop_in(entries: Iterable[Entry]) -> events.Leaving | None:
+    """Return what has stopped the whole job: Slurm, or a signal to the coordinator's launcher."""
+    leavings = ((node, record) for _, node, record in entries if isinstance(record, events.Leaving))
+    return next((each for node, each in leavings if each.kind == "slurm" or (each.kind, node) == ("signal", OWN)), None)
 
 
 def _readable(paths: Sequence[str]) -> Iterator[Journal]:
@@ -193,6 +202,9 @@ def _cut_off(outlined: Journal, number: int, entries: Sequence[Entry]) -> Attemp
     started, ended = entries[0].time, max(outlined.written, entries[-1].time)
     if end:
         return AttemptEnded(number, started, ended, end.state, end.status, text=end.text, pace=pace)
+    if stop := _stop_in(entries):
+        text = f"the job {stop.text}; the journal breaks off while its ranks still run"
+        return AttemptEnded(number, started, ended, "stopped", stop.status, stop.kind, text, pace=pace)
     text = f"the journal breaks off: {host} went down, or bindlaunch was killed there"
     return AttemptEnded(number, started, ended, "stopped", REFUSED, "lost", text, node=host, pace=pace)
 

@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from bindlaunch import processes
-from bindlaunch.control.coordinator import JOURNAL, OWN, Coordinator
+from bindlaunch.control.coordinator import JOURNAL, Coordinator
 from bindlaunch.idlist import whole_number
 from bindlaunch.job import events
-from bindlaunch.job.events import NEVER, JobEnded, JobStarted, NodeEvent, Order, Record
+from bindlaunch.job.events import NEVER, OWN, JobEnded, JobStarted, NodeEvent, Order, Record
 from bindlaunch.job.local import Connection
 from bindlaunch.launch.observer import Context
 from bindlaunch.masking import masked_words

@@ -97,3 +97,8 @@ def test_the_shares_add_up_whatever_the_clocks_say(attempts, end):
 def test_the_seconds_that_a_failed_rank_takes_to_exit_are_no_work():
     spent = goodput([crashed(0, 64, 65, steps(1, 11, 50)), finished(65, 95, steps(41, 76, 60))], (0, 95))
     assert (spent.shares.redone_s, spent.shares.waiting_s) == (11, 4)
+
+
+def test_a_bar_that_shows_only_at_the_exit_says_nothing_of_the_useful_time():
+    shares = goodput([crashed(0, 60, 61, steps(25, 60, 25)), finished(62, 100, Pace())], (0, 100)).shares
+    assert (shares.useful_s, shares.starting_s) == (None, None)

@@ -129,6 +129,18 @@ def test_on_another_host_only_its_writes_show_that_a_job_runs(quiet_s, state, no
     assert why(job)["state"] == why(job)["attempts"][0]["state"] == state and note in why(job)["notes"][0]
 
 
+@pytest.mark.parametrize(
+    ("leaving", "quiet_s"),
+    [(events.Leaving("slurm", 143, "was stopped by Slurm"), 5), (events.Leaving("signal", 143, "was stopped"), 900)],
+)
+def test_a_job_that_is_killed_within_its_grace_has_lost_no_node(leaving, quiet_s):
+    now = time.time() - quiet_s
+    job = stored(job_start(), (now - 9, OFFER), (now - 9, events.Start(0)), (now - 2, leaving), (now, events.Tick()))
+    account, said = why(job), as_text(accounts(job, 0))
+    assert (account["state"], account["costs"]["nodes"]) == ("stopped", [])
+    assert f"the job {leaving.text}; " in said and "KillWait" in said and "went down" not in said
+
+
 def test_a_requeue_keeps_the_round_whose_node_died():
     began = time.time() - 300
     progress = events.Progress(step=50, first_step=1, first_step_s=49)

@@ -2,12 +2,12 @@
 
 from collections import deque
 
-from bindlaunch.control.coordinator import JOURNAL, OWN, Coordinator
+from bindlaunch.control.coordinator import JOURNAL, Coordinator
 from bindlaunch.control.node import STOPPING, Node
 from bindlaunch.job import events, local
 from bindlaunch.job.cause import Ending
 from bindlaunch.job.codec import decode, encode
-from bindlaunch.job.events import NEVER, Offer, Rules, Start, Terms
+from bindlaunch.job.events import NEVER, OWN, Offer, Rules, Start, Terms
 from bindlaunch.notes import Message
 from bindlaunch.options.supervision import Supervision
 from bindlaunch.planning.spec import job_spec

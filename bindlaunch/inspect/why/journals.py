@@ -102,6 +102,8 @@ def _notes(node: Contents, state: str) -> Iterator[str]:
     elif state == "running":
         ago = duration(max(0.0, time.time() - journal.written))
         yield f"the journal has no end yet, and was written {ago} ago; `bindlaunch why` on {host} shows the ranks"
+    elif node.is_open and node.attempts[-1].trouble in ("slurm", "signal"):
+        yield "the job was probably killed within its --grace, as Slurm does after KillWait; give a shorter one"
     else:
         yield (
             f"the journal has no end after {moment(journal.written)}, and the job is gone: {host} went down, "

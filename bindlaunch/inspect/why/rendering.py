@@ -125,7 +125,8 @@ def _when(attempt: Period) -> str:
 
 def _time(account: Account) -> Iterator[str]:
     """One attempt whose steps are unknown has nothing to add to its line."""
-    shares, causes, nodes = account.time
+    shares, costs = account.time.shares, (account.time.causes, account.time.nodes)
+    causes, nodes = ([cost for cost in each if round(cost.lost_s, 1)] for each in costs)
     if not shares.total_s or shares.waiting_s is None or not (account.attempts[1:] or shares.useful_s or shares.hung_s):
         return
     named = [(name.removesuffix("_s"), each) for name, each in shares._asdict().items()][1:]
