@@ -166,7 +166,8 @@ class Node:
             if not ranks.reported and ranks.failures and ranks.failures[0].status == 128 + number:
                 ranks.stopped.update(each.rank for each in ranks.failures)
                 ranks.failures = []
-            yield remark(f"stopped by Slurm; stopping on {name}")
+            if not self._spec.offer.number:  # srun shows all nodes' messages together
+                yield remark(f"stopped by Slurm; stopping on {name}")
             yield from self._leave(Leaving("slurm", 128 + number, "was stopped by Slurm"))
         else:
             self.stop_signal, sender = number, f" from {event.sender}" if event.sender else ""
@@ -296,7 +297,8 @@ class Node:
         began = self._awake
         if grace_s > QUIET_WAIT_S and (yield from self._wait_awake(lambda: not ranks.running, QUIET_WAIT_S)):
             cause = "".join(f"{each.rank} failed with status {each.status}; " for each in ranks.failures[:1])
-            waiting = f"{cause}waiting up to {grace_s:g} s for {counted(len(ranks.running), 'rank')} to end"
+            where = f" on {self._spec.offer.host}" if self._spec.joining else ""
+            waiting = f"{cause}waiting up to {grace_s:g} s for {counted(len(ranks.running), 'rank')}{where} to end"
             yield remark(waiting, remedy=HOW_TO_INSIST.get(self.stop_signal, ""))
         left_s = began + grace_s - self._awake
         has_run_out = yield from self._wait_awake(lambda: ranks.all_gone or (are_leftovers and ranks.are_idle), left_s)

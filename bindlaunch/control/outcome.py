@@ -28,7 +28,8 @@ def outcome(attempt: Attempt, is_alone: bool, now: float) -> AttemptEnded:
         return ended._replace(state="stopped", trouble="growth", text=text)
     if isinstance(trouble, Leaving):
         ended = ended._replace(status=trouble.status, trouble=trouble.kind, node=node.id)
-        text = departure_text(node, trouble, is_alone)
+        is_shared = trouble.kind == "signal" and all(each.leaving == trouble for each in attempt.members)
+        text = departure_text(node, trouble, is_alone or is_shared)
         if trouble.kind == "refusal" or (trouble.kind == "lost" and not is_alone):
             return ended._replace(text=text)
         return ended._replace(state="stopped", text=text + _how_the_ranks_ended(attempt, now))
@@ -39,7 +40,8 @@ def outcome(attempt: Attempt, is_alone: bool, now: float) -> AttemptEnded:
 
 
 def departure_text(node: Member, leaving: Leaving, is_alone: bool) -> str:
-    return leaving.text if leaving.kind == "timeout" else f"{'the job' if is_alone else node.name} {leaving.text}"
+    who = "the job" if is_alone or leaving.kind == "slurm" else node.name  # Slurm signals all of a step's nodes
+    return leaving.text if leaving.kind == "timeout" else f"{who} {leaving.text}"
 
 
 def hang_suspects(attempt: Attempt) -> list[Cause]:

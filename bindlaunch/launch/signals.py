@@ -89,5 +89,7 @@ class Signals:
 def _sender_name(pid: int) -> str:
     if not pid:  # the kernel sends a terminal's signals, and hides a sender outside our container
         return "the terminal" if os.isatty(0) or os.isatty(2) else ""
+    if "\0run\0--remote=" in processes.read(pid, "cmdline"):
+        return "the command with --hosts"
     name = processes.read(pid, "comm").strip()
     return f"{name} (pid {pid})" if name else f"pid {pid}"

@@ -213,6 +213,15 @@ def test_a_job_that_cannot_be_whole_again_does_not_wait(leaving):
     job.send("b", leaving)
     job.end("ab")
     assert job.status("ab") == 143
+    assert job.said().startswith("the job was stopped" if leaving.kind == "slurm" else "node 1 (b) was stopped")
+
+
+def test_a_signal_that_all_nodes_get_is_the_jobs():
+    job = Cluster("ab")
+    job.send("b", TERM)
+    job.send("a", TERM)
+    job.end("ab")
+    assert job.said().startswith(f"the job {TERM.text}; ")
 
 
 @pytest.mark.parametrize("event", [TERM._replace(has_finished=True), Lost()])
