@@ -165,7 +165,8 @@ class Agent:
         if processes.proc_is_ours():
             from bindlaunch.launch.stopping import Stopper  # a job that ends by itself needs none of it
 
-            Stopper(self._loop, self._tree, action, [worker.pid for worker in self._workers.followed()])
+            schedulers = [worker.pid for worker in self._workers.all if worker.rank.helper]
+            Stopper(self._loop, self._tree, action, [worker.pid for worker in self._workers.followed()], schedulers)
         else:
             signal_groups(self._tree.running, action.number if action.number == signal.SIGCONT else signal.SIGTERM)
 

@@ -22,8 +22,13 @@ BROADCASTERS = ("timeout",)  # they pass a signal on to their whole process grou
 
 
 class Stopper:
-    def __init__(self, loop: Loop, tree: ProcessTree, order: AskToEnd, followed: Collection[int]) -> None:
-        """Ask the ranks to end, or the workers that a followed target has started."""
+    def __init__(
+        self, loop: Loop, tree: ProcessTree, order: AskToEnd, followed: Collection[int], schedulers: Collection[int]
+    ) -> None:
+        """Ask the ranks to end, or the workers that a followed target has started.
+
+        MindSpore's scheduler waits in native code, where Python does not act on INT.
+        """
         self._loop, self._tree, self._spares_work = loop, tree, order.spares_work
         ranks, everyone = set(tree.running), tree.everyone()
         if followed:  # a target without a handler comes last: its death would interrupt the workers of mp.spawn
@@ -35,7 +40,7 @@ class Stopper:
         self._watches: dict[int, WorkWatch] = {}
         for process in everyone:
             if process.pid in ranks:
-                self._ask(process, order.number)
+                self._ask(process, SIGTERM if order.number == SIGINT and process.pid in schedulers else order.number)
         signal_each([each for each in everyone if each.state == "T"], SIGCONT)  # or it would never see its signal
         tree.on_reaped = self._go_on
         self._go_on()

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -218,6 +219,20 @@ def test_msrun_adds_a_scheduler_on_the_first_node_only():
         "scheduler exited with status 3"
         in run("--msrun", sys.executable, "-c", "import os; exit(3 * (os.environ['MS_ROLE'] == 'MS_SCHED'))").stderr
     )
+
+
+def test_ctrl_c_ends_a_scheduler_that_would_not_act_on_it(jobs):
+    script = """
+        import os, signal, time
+        if os.environ["MS_ROLE"] == "MS_SCHED":
+            signal.signal(signal.SIGINT, lambda *_: None)
+        open(f"up.{os.environ['MS_ROLE']}", "w").close()
+        time.sleep(600)
+    """
+    launcher = jobs.start("--msrun", "--grace", 600, write("train.py", script))
+    wait_for(lambda: os.path.exists("up.MS_SCHED") and os.path.exists("up.MS_WORKER"))
+    launcher.send_signal(signal.SIGINT)
+    assert launcher.wait(PATIENCE_S) == 130 and "KeyboardInterrupt" in read("err")
 
 
 @needs.namespaces
