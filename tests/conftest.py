@@ -6,6 +6,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import nodes
 from tests.support.needs import EXCUSED
 from tests.support.running import ROOT, Jobs
 from tests.support.terminal import Terminal
@@ -63,3 +64,15 @@ def terminal(jobs):
     shell = Terminal(jobs)
     yield shell
     shell.close()
+
+
+@pytest.fixture(scope="module")
+def network():
+    with nodes.network(4) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def servers(network, tmp_path_factory):
+    with nodes.ssh_servers(network, tmp_path_factory.mktemp("ssh")) as folder:
+        yield folder

@@ -10,6 +10,13 @@ from tests.support.machines import dgx_a100
 from tests.support.running import PATIENCE_S, RANK, call, lines, output, planned, read, wait_for, wait_for_files, write
 
 
+def test_an_option_of_the_other_function_is_refused_with_its_place():
+    with pytest.raises(bindlaunch.InputError, match="give it to run"):
+        bindlaunch.make_plan(["true"], max_restarts=1)
+    with pytest.raises(bindlaunch.InputError, match="give it to make_plan"):
+        bindlaunch.run(bindlaunch.make_plan(["true"]), rank_dir="LOG{rank}")
+
+
 def test_the_public_names():
     assert all(hasattr(bindlaunch, name) for name in bindlaunch.__all__)
     assert not hasattr(bindlaunch, "supervise")

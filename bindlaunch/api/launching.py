@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from bindlaunch.control.node import RELAYED
 from bindlaunch.errors import BindlaunchError, InputError, LaunchError
@@ -19,6 +19,8 @@ from bindlaunch.job.events import exit_status
 from bindlaunch.job.spec import JobSpec
 from bindlaunch.messages import say
 from bindlaunch.options.declaration import (
+    Given,
+    Options,
     as_given,
     as_word,
     given_by,
@@ -45,6 +47,10 @@ from bindlaunch.topology.vendors import with_vendor
 
 _RUN_OPTIONS = without(options_of(Supervision), given_by(Supervision(detach=True)))
 _PLAN_OPTIONS = without(options_of(LaunchOptions), {**options_of(Supervision), **WITH_DOCTOR})
+_COMMAND_LINE_ONLY = {
+    **dict.fromkeys(("hosts", "ssh"), "a plan is for one node; call it on each, with nnodes and node_rank"),
+    "detach": "run supervises the job for as long as its caller lives; put the caller in the background",
+}
 
 
 def probe(
@@ -70,7 +76,7 @@ def make_plan(
     if isinstance(command, (str, bytes, os.PathLike)):
         raise InputError("the command is a list of words", remedy=f"write [{as_word(command)!r}]")
     probed, words = topology if isinstance(topology, Topology) else None, list(map(as_word, command))
-    given = as_given({**options, "topology": None if probed else topology}, _PLAN_OPTIONS)
+    given = _given({**options, "topology": None if probed else topology}, _PLAN_OPTIONS)
     if words and topology is None:
         wanted = read(LaunchOptions, given)
         return reserve(plan_launch(observe(wanted, words, this_host(wanted)))).plan
@@ -86,7 +92,7 @@ def run(plan: Plan, **options: object) -> int:
     """Start the plan's ranks, supervise them, and return the status that the command line would."""
     if not isinstance(plan, Plan):
         raise InputError("run takes a plan", remedy="make one with make_plan(command)")
-    supervision = settled_supervision(read(Supervision, as_given(options, _RUN_OPTIONS)), os.environ)
+    supervision = settled_supervision(read(Supervision, _given(options, _RUN_OPTIONS)), os.environ)
     plan = _joined_if_needed(plan, supervision)
     is_joined = bool(plan.recipe and plan.recipe.job.is_joined)
     is_part = plan.world_size > len(plan.following.workers if plan.following else plan.ranks)
@@ -122,6 +128,16 @@ def run(plan: Plan, **options: object) -> int:
         with contextlib.suppress(OSError, IndexError):
             return ours.recv(1, socket.MSG_DONTWAIT)[0]
         return exit_status(returncode or -signal.SIGKILL)
+
+
+def _given(keywords: Mapping[str, object], options: Options) -> Given:
+    for name in (name for name in keywords if name not in options):
+        if name in _COMMAND_LINE_ONLY:
+            raise InputError(f"{name!r} is not an option here", remedy=_COMMAND_LINE_ONLY[name])
+        if name in _RUN_OPTIONS or name in _PLAN_OPTIONS:
+            other = "run" if name in _RUN_OPTIONS else "make_plan"
+            raise InputError(f"{name!r} is not an option here", remedy=f"give it to {other}")
+    return as_given(keywords, options)
 
 
 def _joined_if_needed(plan: Plan, supervision: Supervision) -> Plan:

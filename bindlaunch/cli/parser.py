@@ -27,6 +27,15 @@ OTHER_SPELLINGS = {
     **dict.fromkeys(("-H", "--host"), "--hosts"),
     "-x": "--env",
 }
+NOT_FOR_SWEEPS = {
+    **dict.fromkeys(
+        ("hosts", "ssh", "nnodes", "node-rank", "master-addr", "join", "rank-table"),
+        "its trials run on this node; `bindlaunch submit` spreads a sweep over a cluster",
+    ),
+    **dict.fromkeys(("rank-dir", "log-dir"), "each trial has a folder with its log, which BINDLAUNCH_TRIAL_DIR names"),
+    "max-restarts": "--retries starts a failed trial again",
+    "on-event": "to hear of its end, put your command after the sweep's, whose status is 1 if a trial has failed",
+}
 
 
 def _as_typed(error: click.NoSuchOption, arguments: Sequence[str]) -> str:
@@ -43,6 +52,8 @@ def split_with_click(command: Command, arguments: Sequence[str], name: str) -> t
             raise InputError(
                 f"there is no option {_as_typed(error, arguments)}", remedy=f"did you mean {ours}?"
             ) from None
+        if name == "sweep" and (way_out := NOT_FOR_SWEEPS.get(error.option_name[2:].replace("_", "-"))):
+            raise InputError(f"{error.option_name} is an option of `run`, not of a sweep", remedy=way_out) from None
         longer = [flag for flag in flags if flag.startswith(error.option_name)]
         hint = f"did you mean {longer[0]}?" if len(longer) == 1 else suggestion(error.option_name, flags)
         raise InputError(f"there is no option {error.option_name}", remedy=hint or see_help) from None

@@ -70,6 +70,7 @@ def _joined(spec: JobSpec, recipe: Recipe, env: Mapping[str, str]) -> JobSpec:
         last_call_s=_configured_s(nodes.rdzv_conf, "last_call_timeout", spec.rules.last_call_s),
     )
     command = os.fsencode("\0".join([*recipe.program[1:], *recipe.arguments]))
+    console = env.get(CONSOLE) or ("the scheduler's" if launchers else _own_console())
     offer = spec.offer._replace(
         terms=terms,
         number=job.node_rank if nodes.is_numbered or launchers or job.table else nodes.node_rank,
@@ -77,7 +78,7 @@ def _joined(spec: JobSpec, recipe: Recipe, env: Mapping[str, str]) -> JobSpec:
         devices=len(job.devices),
         active_ports=sum(nic.active for nic in recipe.topology.nics),
         command=f"{zlib.crc32(command) & 0xFFFF:04x}",  # too short to give away a secret among the arguments
-        console=env.get(CONSOLE) or ("the scheduler's" if launchers else _own_console()),
+        console="" if spec.supervision.detach else console,  # a detached launcher has a log of its own
         address=nodes.local_addr or "",
     )
     job_key = task.job_key if task and launchers else None

@@ -8,12 +8,6 @@ from tests.support import nodes as lab
 from tests.support.running import TAG, call, output, read, wait_for, write
 
 
-@pytest.fixture(scope="module")
-def network():
-    with lab.network(4) as made:
-        yield made
-
-
 @pytest.fixture
 def nodes(network, jobs):
     network.mend()

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.support import needs
-from tests.support.nodes import RANK, Launcher, attempt
+from tests.support.nodes import DESK, RANK, Launcher, attempt
 from tests.support.running import (
     BINDLAUNCH,
     PATIENCE_S,
@@ -29,7 +29,6 @@ from tests.support.running import (
 )
 
 pytestmark = [needs.namespaces, needs.programs("ip", "nsenter", "ssh", "sshd", "tcsh")]
-DESK = 3
 SAVING = """
     import os, signal, sys, time
     def save(number, _):
