@@ -18,6 +18,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -146,7 +147,9 @@ class Starter:
         self._gone_since: dict[int, float] = {}
         self._pauses_s: dict[int, float] = {}
         self._attempts_before: dict[int, int] = {}  # each node's latest launcher
+        self._joins_before: dict[int, int] = {}
         self._obstacles: dict[int, str] = {}
+        self._speakers: dict[bytes, int] = {}  # of the messages before the job began, which most hosts have alike
         self._first: int | None = None  # the node whose launcher runs the coordinator
         self._stop_signal, self._give_up_at, self._has_lost_output = 0, NEVER, False
 
@@ -188,6 +191,7 @@ class Starter:
         ]
         self._logins[node] = Login(job, node, os.fsencode("; ".join(lines)), self._on_frame)
         self._attempts_before[node] = self._journal.attempts
+        self._joins_before[node] = len(self._journal.launchers[node])
 
     def _on_frame(self, login: Login, kind: int, data: bytes) -> None:
         """In the login's thread."""
@@ -196,6 +200,9 @@ class Starter:
                 self._first = login.node
                 self._journal.add(data)
             return self._news.put(0)
+        is_early_message = not self._journal.attempts and data.startswith(b"bindlaunch: ")
+        if is_early_message and self._speakers.setdefault(data, login.node) != login.node:
+            return None
         try:
             with self._writing:
                 while data:
@@ -228,7 +235,9 @@ class Starter:
             if not (copy.attempts or is_held_up) and (now > since + NEWS_S or not self._logins):
                 self._say(f"the job did not begin, because of {self._fate_of(node)}")
                 return self._statuses[node]
-            if copy.attempts and self._job.supervision.restarts and (copy.is_waiting or now > since + 2 * NEWS_S):
+            # A launcher that has exited may have done so with the job, whose end is still on its way.
+            is_awaited = copy.is_waiting and (node in self._obstacles or now > since + NEWS_S)
+            if copy.attempts and self._job.supervision.restarts and (is_awaited or now > since + 2 * NEWS_S):
                 self._start_again(node, now - since)
         if self._logins and now < self._give_up_at:
             return None
@@ -242,7 +251,8 @@ class Starter:
         node, returncode = login.node, login.returncode
         if returncode is None:
             obstacle = login.obstacle() if login.is_closed else f"it has not answered for {limit_s:g} s"
-            if self._journal.attempts and node != self._first and obstacle != self._obstacles.get(node):
+            is_news = not login.is_dropped and obstacle != self._obstacles.get(node)
+            if self._journal.attempts and node != self._first and is_news:
                 self._say(f"{'lost' if login.is_started else 'cannot start again on'} {login.name}: {obstacle}")
             self._obstacles[node] = obstacle
         elif returncode < 0:
@@ -283,7 +293,7 @@ class Starter:
         """The coordinator has gone. The nodes that it has not sent away would wait for it to come back."""
         copy, nodes = self._journal, list(self._statuses)
         for login in self._logins.values():
-            if login.node in self._pauses_s and self._attempts_before[login.node] == copy.attempts:
+            if login.node in self._pauses_s and self._joins_before[login.node] == len(copy.launchers[login.node]):
                 login.drop()
         if not (copy.end or self._stop_signal):
             self._say(f"the job cannot go on without {self._fate_of(first)}")
@@ -344,6 +354,7 @@ class JournalCopy:
         self.start: journal.Entry | None = None
         self.end: JobEnded | None = None
         self.attempts, self.is_waiting = 0, False  # for the next one
+        self.launchers: dict[int | None, set[str]] = defaultdict(set)  # that have joined, by their node's number
         self._rest, self._size = b"", 0
 
     def add(self, data: bytes) -> None:
@@ -352,6 +363,8 @@ class JournalCopy:
         for entry in entries:
             if isinstance(record := entry.record, JobStarted):
                 self.start = entry
+            elif isinstance(record, events.Offer):
+                self.launchers[record.number].add(entry.node)
             elif isinstance(record, events.Start):
                 self.attempts, self.is_waiting = self.attempts + 1, False
             elif isinstance(record, AttemptEnded):

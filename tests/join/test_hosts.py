@@ -275,3 +275,27 @@ def test_a_host_that_never_answers_is_named_and_ctrl_c_ends_the_wait(jobs):
 )
 def test_a_wrong_line_is_refused_before_any_login(words, said):
     assert said in refusal(run(*words, "--ssh", "./no-ssh", "true"))
+
+
+LATE_SSH = """
+    import os, subprocess, sys, time
+    from concurrent.futures import ThreadPoolExecutor
+    def pass_on(data, at):
+        time.sleep(max(0, at - time.monotonic()))
+        os.write(1, data)
+    ssh = subprocess.Popen(["ssh", *sys.argv[1:]], stdout=subprocess.PIPE)
+    with ThreadPoolExecutor(1) as writer:
+        while data := ssh.stdout.read1():
+            writer.submit(pass_on, data, time.monotonic() + 0.4 * ("a" in sys.argv))
+"""
+
+
+def test_nodes_that_have_ended_with_the_job_are_not_started_again_because_its_journal_is_late(start):
+    ssh = f"{sys.executable} {write('late.py', LATE_SSH)}"
+    job = start("a,b,c", "--max-restarts", 1, "sh", "-c", "exit 3", ssh=ssh)
+    assert job.status() == 3 and "again on" not in job.said and "waiting up to" not in job.said, job.said
+
+
+def test_what_all_hosts_say_before_the_job_begins_is_shown_once(start):
+    job = start("a,b,c", "trian.py")
+    assert (job.status(), job.said.count("cannot find the script trian.py")) == (127, 1)
