@@ -195,13 +195,13 @@ def _logged_error(lines: Sequence[str]) -> Optional[RankError]:
         return None
     line = lines[number]
     error = _record(line, row or failure_in(line), line, "", _is_quiet(lines, number))
-    return error._replace(crashed_in=_crashed_in(lines[number:])) if "Fatal Python error" in line else error
+    return error._replace(crashed_at=_crashed_at(lines[number:])) if "Fatal Python error" in line else error
 
 
-def _crashed_in(lines: Sequence[str]) -> str:
+def _crashed_at(lines: Sequence[str]) -> str:
     """faulthandler marks the thread that has crashed, unless that runs no Python."""
     stack = re.search(r'^Current thread .*\n\s+File "(?:.*/)?(.*)", line (\d+) in (.*)', "\n".join(lines), re.MULTILINE)
-    return f"{stack[3]} ({stack[1]}:{stack[2]})"[:TEXT_WIDTH] if stack else ""
+    return f"{stack[1]}:{stack[2]} in {stack[3]}"[:TEXT_WIDTH] if stack else ""
 
 
 def _last_words(lines: Sequence[str]) -> RankError:

@@ -150,8 +150,8 @@ def _cause(rank: _Rank, certain: bool) -> Cause:
     elif error.is_exception:
         kind, text = "exception", f"raised {error.text}"
         failure = "oom-kill" if ending.oom and failure == "loader-killed" else failure
-    elif error.crashed_in and ending.signal in CRASHES:
-        kind, text = "signal", f"{how} in {error.crashed_in}"
+    elif error.crashed_at and ending.signal in CRASHES:
+        kind, text = "signal", f"{how} at {error.crashed_at}"
     elif error.text and not rank.has_failed and not rank.was_struck:
         kind, text = "error", f"printed {error.text}"
     else:

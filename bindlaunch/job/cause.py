@@ -21,7 +21,7 @@ class RankError(NamedTuple):
     is_uncaught: bool = False  # else the program may have printed it, and gone on
     is_last: bool = True  # the rank did not go on working after it
     blames: Sequence[int] = ()  # the ranks that a victim says it waited for
-    crashed_in: str = ""  # as faulthandler tells: "step (train.py:12)"
+    crashed_at: str = ""  # as faulthandler tells: "train.py:12 in step"
 
 
 class Ending(NamedTuple):

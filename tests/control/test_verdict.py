@@ -211,4 +211,4 @@ def test_a_victims_words_are_found_far_down_in_its_error_file():
 def test_a_crash_names_the_line_that_faulthandler_shows():
     write("t.py", "import ctypes\ndef load(): ctypes.string_at(0)\nload()")
     said = run("--env", "PYTHONFAULTHANDLER=1", "t.py").stderr
-    assert re.search(r"it was killed by SIGSEGV in string_at \(__init__.py:\d+\)\n", said), said
+    assert re.search(r"was killed by SIGSEGV at __init__.py:\d+ in string_at ", said), said
