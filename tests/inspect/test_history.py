@@ -141,6 +141,13 @@ def test_a_job_that_is_killed_within_its_grace_has_lost_no_node(leaving, quiet_s
     assert f"the job {leaving.text}; " in said and "KillWait" in said and "went down" not in said
 
 
+def test_why_alone_names_a_job_that_runs_on_another_host(monkeypatch):
+    monkeypatch.setattr("bindlaunch.inspect.why.live.all_jobs", lambda _: [])
+    stored(job_start(), (10, events.Start(0)), (20, events.JobEnded(0, "succeeded")))
+    running = stored(job_start(), (time.time(), events.Start(0)))
+    assert f"one still runs on n1: `bindlaunch why {running}`" in as_text(accounts(None, 0))
+
+
 def test_a_requeue_keeps_the_round_whose_node_died():
     began = time.time() - 300
     progress = events.Progress(step=50, first_step=1, first_step_s=49)

@@ -31,10 +31,15 @@ def _unnamed(span_s: float) -> list[Account]:
     if running := live.all_jobs(span_s):
         return running
     try:
-        return _named("last", span_s)
+        last = _of_journal(_last(), span_s)
     except NoSuchJob as error:
         text = f"no job of yours runs on {os.uname().nodename}, and {error.message.text}"
         raise NoSuchJob(text, remedy="run this on the job's node, or name a --log-dir or a log") from error
+    others = [each.start for each in history.journals() if each.state == "running" and each.start.id != last.id]
+    notes = [
+        f"this job has ended, but one still runs on {each.host}: `bindlaunch why {each.id}`" for each in others[:1]
+    ]
+    return [last._replace(notes=[*last.notes, *notes]) if last.state != "running" else last]
 
 
 def _named(job: str, span_s: float) -> list[Account]:
