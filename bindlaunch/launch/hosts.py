@@ -18,7 +18,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -40,6 +40,7 @@ from bindlaunch.system.limits import raise_limits
 SSH_OPTIONS = ("-T", "-o", "BatchMode=yes")  # after the user's own, which ssh prefers
 NEWS_S = 2.0  # for the journal to tell why a launcher has ended
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 1.0, 30.0  # between tries to start a lost node again
+ALIKE_S = 30.0  # within which the hosts' equal messages are shown once
 HANG_UP_S = 5.0  # for the hosts to kill what is left
 SLACK_S = 20.0  # after the grace
 NO_FOLDER, NO_PYTHON = 96, 97
@@ -149,7 +150,8 @@ class Starter:
         self._attempts_before: dict[int, int] = {}  # each node's latest launcher
         self._joins_before: dict[int, int] = {}
         self._obstacles: dict[int, str] = {}
-        self._speakers: dict[bytes, int] = {}  # of the messages before the job began, which most hosts have alike
+        self._messages: deque[tuple[bytes, int, float]] = deque(maxlen=20)  # each with its node and its time
+        self._loss = ""  # of the first node
         self._first: int | None = None  # the node whose launcher runs the coordinator
         self._stop_signal, self._give_up_at, self._has_lost_output = 0, NEVER, False
 
@@ -174,8 +176,20 @@ class Starter:
                         first.send(bytes([number]))  # the coordinator passes it on
         finally:
             self._hang_up()
-        self._journal.close(JobEnded(status, "stopped" if self._stop_signal else "failed"))
+        if not self._journal.end:
+            self._end_for_coordinator(status)
         return status or (128 + signal.SIGPIPE) * self._has_lost_output
+
+    def _end_for_coordinator(self, status: int) -> None:
+        """It has not lived to end the journal, or to run the command of --on-event."""
+        state: events.State = "stopped" if self._stop_signal and not self._loss else "failed"
+        self._journal.close(JobEnded(status, state, self._loss, was_interrupted=True))
+        if (command := self._job.supervision.on_event) and self._journal.id:
+            from bindlaunch.launch.hook import end_text, event, run_hook
+
+            text = "; ".join(filter(None, (end_text(status), self._loss)))
+            if complaint := run_hook(command, event("end", self._journal.id, text, None, status)):
+                say(complaint)
 
     def _log_in(self, node: int) -> None:
         """The login shell sees only the word `sh`. All else, the key too, is a script on its standard input."""
@@ -200,11 +214,9 @@ class Starter:
                 self._first = login.node
                 self._journal.add(data)
             return self._news.put(0)
-        is_early_message = not self._journal.attempts and data.startswith(b"bindlaunch: ")
-        if is_early_message and self._speakers.setdefault(data, login.node) != login.node:
-            return None
         try:
             with self._writing:
+                data = b"" if self._repeats_another(login.node, data) else data
                 while data:
                     select.select([], [kind], [])
                     with contextlib.suppress(BlockingIOError):
@@ -216,6 +228,16 @@ class Starter:
                 say(f"cannot write the ranks' output ({error.strerror}); the job goes on")
             self._has_lost_output = True
         return None
+
+    def _repeats_another(self, node: int, data: bytes) -> bool:
+        """What one launcher has to say, all the others often have too."""
+        if not (data.startswith(b"bindlaunch: ") and data.count(b"\n") == 1):
+            return False
+        now = time.monotonic()
+        if any(data == said and node != other and now < when + ALIKE_S for said, other, when in self._messages):
+            return True
+        self._messages.append((data, node, now))
+        return False
 
     def _step(self) -> int | None:
         """Return the status once the job is over."""
@@ -296,7 +318,8 @@ class Starter:
             if login.node in self._pauses_s and self._joins_before[login.node] == len(copy.launchers[login.node]):
                 login.drop()
         if not (copy.end or self._stop_signal):
-            self._say(f"the job cannot go on without {self._fate_of(first)}")
+            self._loss = f"the job cannot go on without {self._fate_of(first)}"
+            self._say(self._loss)
             self._stop(signal.SIGTERM)
         if not all(login.is_dropped for login in self._logins.values()) and time.monotonic() < self._give_up_at:
             return None
@@ -352,6 +375,7 @@ class JournalCopy:
 
     def __init__(self) -> None:
         self.start: journal.Entry | None = None
+        self.id = ""
         self.end: JobEnded | None = None
         self.attempts, self.is_waiting = 0, False  # for the next one
         self.launchers: dict[int | None, set[str]] = defaultdict(set)  # that have joined, by their node's number
@@ -362,7 +386,7 @@ class JournalCopy:
         entries = list(journal.entries_in(lines))
         for entry in entries:
             if isinstance(record := entry.record, JobStarted):
-                self.start = entry
+                self.start, self.id = entry, record.id
             elif isinstance(record, events.Offer):
                 self.launchers[record.number].add(entry.node)
             elif isinstance(record, events.Start):
@@ -374,13 +398,12 @@ class JournalCopy:
         self._keep([entry for entry in entries if entry is not self.start])
 
     def close(self, end: JobEnded) -> None:
-        if not self.end:
-            self._keep([journal.Entry(time.time(), "", end._replace(was_interrupted=True))])
+        self._keep([journal.Entry(time.time(), "", end)])
 
     def _keep(self, entries: Sequence[journal.Entry]) -> None:
-        if self.start and isinstance(self.start.record, JobStarted):
+        if self.start:
             with contextlib.suppress(OSError):
-                self._size = journal.append_in_history(self.start.record.id, self._size, [self.start, *entries])
+                self._size = journal.append_in_history(self.id, self._size, [self.start, *entries])
 
 
 def _unusable(job: HostsJob, obstacles: Mapping[int, str]) -> LaunchError:

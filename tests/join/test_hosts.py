@@ -299,3 +299,16 @@ def test_nodes_that_have_ended_with_the_job_are_not_started_again_because_its_jo
 def test_what_all_hosts_say_before_the_job_begins_is_shown_once(start):
     job = start("a,b,c", "trian.py")
     assert (job.status(), job.said.count("cannot find the script trian.py")) == (127, 1)
+
+
+def test_the_loss_of_the_first_node_is_told_to_the_hook_and_by_why(start, jobs):
+    job = start("a,b", "--on-event", "cat >> events", *RANK)
+    attempt(0, 2)
+    wait_for(lambda: "running" in run("history").stdout)
+    launcher, parent = on_host(jobs, 0)
+    for process in (*launcher.children(), parent):
+        process.kill()
+    assert job.status() == 125
+    last = json.loads(read("events").splitlines()[-1])
+    assert (last["event"], last["status"]) == ("end", 125) and "cannot go on without a" in last["text"]
+    assert "cannot go on without a" in output(run("why", "last"))
