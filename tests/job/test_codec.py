@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 import pytest
 from hypothesis import given, settings
@@ -24,6 +24,7 @@ SCALARS = {
     float: st.floats(-1e18, 1e18),
     bool: st.booleans(),
     type(None): st.none(),
+    Any: st.dictionaries(st.text(max_size=3), st.integers(0, 9), max_size=2),
 }
 
 
