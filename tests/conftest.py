@@ -17,6 +17,13 @@ INHERITED = (
     "ROCR_", "HIP_", "ASCEND_", "HCCL_", "NCCL_", "UCX_", "PYTHON_EXEC", "PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE",
     "BINDLAUNCH_KEY", "BINDLAUNCH_HISTORY", "KUBERNETES_",
 )  # fmt: skip
+# `pytest -m quick` runs these: the pure code, and the common cases of each command with real processes.
+QUICK = (
+    "ascend", "context/test_tasks", "control", "job/", "options", "planning", "policies", "report", "test_api",
+    "test_masking", "cli/test_run", "inspect/test_history", "jobs/test_grid", "jobs/test_results", "join/test_random",
+    "launch/test_binding", "launch/test_loop", "launch/test_random", "launch/test_restarts", "launch/test_stopping",
+    "launch/warm/test_series", "topology/test_ascend", "topology/test_cpus", "topology/test_kfd",
+)  # fmt: skip
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -34,6 +41,14 @@ def pytest_configure():
     for number in (signal.SIGQUIT, signal.SIGHUP):
         signal.signal(number, signal.SIG_DFL)
     compileall.compile_dir(ROOT / "bindlaunch", quiet=2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_quick = str(item.path.relative_to(ROOT / "tests")).startswith(QUICK)
+        if is_quick and not item.get_closest_marker("long"):
+            item.add_marker(pytest.mark.quick)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,7 +4,6 @@ import contextlib
 import gzip
 import io
 import json
-import re
 import tarfile
 from pathlib import Path
 
@@ -42,47 +41,10 @@ from bindlaunch.topology.processor import read_processor
 from bindlaunch.topology.vendors import VISIBILITY_VARIABLES, npu_smi
 from bindlaunch.userfile import decode
 from tests.context.test_tasks import OPEN_MPI, STEP, TORCHRUN
+from tests.support.damage import damaged, result_or_refusal, with_one_value_replaced
 from tests.support.hwloc import XML
 from tests.support.machines import Machine, atlas, four_gpus, gpu_uuid, npu_smi_info, plan_on
 from tests.support.tables import table
-
-PIECES = [
-    "",
-    " ",
-    "\n",
-    "\t",
-    "-1",
-    "0",
-    "9" * 5000,
-    "99999999999",
-    "1e999",
-    "²",
-    "٣",
-    "\x00",
-    "\udcff",
-    "null",
-    "true",
-    *"[]{}(),:-\"'*&!<>=|x.",
-]
-WORDS = st.sampled_from(PIECES) | st.text(max_size=4)
-
-
-@st.composite
-def damaged(draw, *samples):
-    """A good input with a few of its tokens replaced, dropped, doubled or cut off."""
-    tokens = re.findall(r"\w+|\W", draw(st.sampled_from(samples)))
-    for _ in range(draw(st.integers(0, 3))):
-        at = draw(st.integers(0, len(tokens)))
-        tokens[at : at + draw(st.sampled_from([0, 1, 1, 1, 3, 9999]))] = [draw(WORDS | st.sampled_from(tokens or [""]))]
-    return "".join(tokens)
-
-
-@contextlib.contextmanager
-def result_or_refusal():
-    try:
-        yield
-    except BindlaunchError as error:
-        assert 10 < len(str(error)) < 20_000
 
 
 def used(source, env=None):
@@ -257,21 +219,6 @@ TABLES = [
         "rank_list": [{"rank_id": 0, "local_id": 0, "device_id": 0, "level_list": [{"net_instance_id": "a"}]}],
     },
 ]
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | WORDS,
-    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=2),
-    max_leaves=3,
-)
-
-
-@st.composite
-def with_one_value_replaced(draw, value):
-    if not (isinstance(value, (dict, list)) and value) or not draw(st.integers(0, 5)):
-        return draw(JSON)
-    copy = value.copy()
-    key = draw(st.sampled_from(list(copy) if isinstance(copy, dict) else range(len(copy))))
-    copy[key] = draw(with_one_value_replaced(copy[key]))
-    return copy
 
 
 @given(damaged(*map(json.dumps, TABLES)) | st.sampled_from(TABLES).flatmap(with_one_value_replaced).map(json.dumps))

@@ -46,8 +46,9 @@ LINES = [
 
 @pytest.fixture(autouse=True)
 def _planted(_in_an_empty_folder, monkeypatch):
-    for name in ("HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"):
-        monkeypatch.setenv(name, os.getcwd())
+    monkeypatch.setenv("HOME", os.getcwd())
+    for name in ("XDG_STATE_HOME", "XDG_CACHE_HOME", "XDG_CONFIG_HOME"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("WANDB_API_KEY", "hush-inherited")
     monkeypatch.setenv("PATH", f"{os.getcwd()}/bin:{os.path.dirname(sys.executable)}")  # with no real Slurm
     write("bin/sbatch", "#!/bin/sh\necho 77", 0o755)

@@ -10,9 +10,9 @@ from hypothesis import given
 from bindlaunch.control.mixed_output import worker_endings
 from bindlaunch.control.verdict import judge
 from bindlaunch.inspect.why import logs
+from tests.support.damage import damaged
 from tests.support.errors import BAD, GLOO
 from tests.support.running import output, refusal, run
-from tests.test_parsers import damaged
 
 
 def raised(label, message):

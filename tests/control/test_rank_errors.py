@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from bindlaunch.control.failures import ANY, BY_NAME, FAILURES
 from bindlaunch.control.rank_errors import read_error
 from tests.support import needs
+from tests.support.damage import damaged
 from tests.support.errors import BAD, GLOO, traceback
 from tests.support.running import ROOT, call, read, write
-from tests.test_parsers import damaged
 
 PRELUDE = """
 import atexit, ctypes, faulthandler, logging, os, resource, sys, threading, traceback

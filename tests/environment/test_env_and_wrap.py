@@ -133,4 +133,4 @@ def test_a_secret_reaches_the_rank_and_not_the_run_record():
     write("job.env", "HF_TOKEN=s3cret\nSEED=7")
     assert output(run("--env-file", "job.env", "--log-dir", "logs", "sh", "-c", "echo ${#HF_TOKEN}")) == "6\n"
     (record,) = Path().glob("logs/*/run.json")
-    assert "s3cret" not in read(record) and '"SEED": "7"' in read(record)
+    assert "s3cret" not in read(record) and '"SEED": "***"' in read(record)

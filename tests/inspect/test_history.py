@@ -18,9 +18,9 @@ from bindlaunch.job.cause import Cause, Ending
 from bindlaunch.job.codec import encode
 from bindlaunch.job.journal import history_folder
 from tests.support import needs
+from tests.support.damage import result_or_refusal, with_one_value_replaced
 from tests.support.journals import job_start, stored
 from tests.support.running import BINDLAUNCH, PATIENCE_S, call, output, read, refusal, run, wait_for, write
-from tests.test_parsers import result_or_refusal, with_one_value_replaced
 
 OFFER = events.Offer(events.Terms(), "n1")
 CHECKPOINTING = """

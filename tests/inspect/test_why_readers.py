@@ -19,9 +19,9 @@ from bindlaunch.launch.flight import _read_once
 from bindlaunch.launch.output.text import KEPT_LINES, LINE_WIDTH, last_lines, recorded_exception
 from bindlaunch.masking import masked
 from bindlaunch.slurm.client import listed_jobs
+from tests.support.damage import damaged, result_or_refusal, with_one_value_replaced
 from tests.support.errors import GLOO
 from tests.support.stacks import job
-from tests.test_parsers import damaged, result_or_refusal, with_one_value_replaced
 
 FEWER = settings(max_examples=settings().max_examples // 2)
 VIEWS = job("wwwww", "lllll")

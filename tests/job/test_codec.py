@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from bindlaunch.job import events
 from bindlaunch.job.codec import LARGEST_NUMBER, decode, encode, plain
 from bindlaunch.job.spec import JobSpec
-from tests.test_parsers import with_one_value_replaced
+from tests.support.damage import with_one_value_replaced
 
 FEW = settings(max_examples=max(5, settings().max_examples // 20))
 SCALARS = {

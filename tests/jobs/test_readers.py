@@ -18,8 +18,8 @@ from bindlaunch.jobs.sweep.words import TrialWords
 from bindlaunch.jobs.yamlfile import YamlFile
 from bindlaunch.options.declaration import read
 from bindlaunch.options.jobs import Results
+from tests.support.damage import damaged, result_or_refusal
 from tests.support.running import write
-from tests.test_parsers import damaged, result_or_refusal
 
 JOB = """variables: {A: "x{B}", B: 1, L: [1, 2], C: {by: B, 1: p, other: null}}
 command: p {A} {L} {m}

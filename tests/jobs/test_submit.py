@@ -7,9 +7,9 @@ from hypothesis import given
 
 from bindlaunch.jobs.submit.resources import least_share
 from bindlaunch.slurm.client import listed_nodes
+from tests.support.damage import damaged
 from tests.support.running import call, output, read, refusal, run, write
 from tests.support.tables import saved, table
-from tests.test_parsers import damaged
 
 
 @pytest.fixture(autouse=True)

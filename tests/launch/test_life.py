@@ -60,7 +60,7 @@ def looker(jobs, *command):
 @pytest.fixture
 def looking(jobs):
     yield lambda *command: looker(jobs, *command)
-    wait_for(lambda: not [process.kill() for process in jobs.alive()])
+    wait_for(lambda: not jobs.kill_all())
 
 
 @needs.programs("py-spy")

@@ -105,12 +105,17 @@ class Jobs:
             if not any(error):
                 wait_for(lambda: not self.alive(), 15)
         finally:
-            for process in self.alive():
-                with contextlib.suppress(psutil.Error):
-                    process.send_signal(signal.SIGKILL)
+            self.kill_all()
             for process in self._started:
                 with process:
                     pass
+
+    def kill_all(self):
+        """Return those that were alive."""
+        for process in (alive := self.alive()):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
+        return alive
 
     def popen(self, *command, env=None, **options):
         options = {"stdin": subprocess.DEVNULL, "start_new_session": True, **options}

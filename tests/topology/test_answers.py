@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from bindlaunch.policies.groups import best_groups
 from bindlaunch.report.machine import machine_matrix
 from bindlaunch.topology.vendors import BY_NAME, with_links
+from tests.support.damage import damaged
 from tests.support.gaudi import gaudis
 from tests.support.machines import KFD, Machine, atlas, plan_on
-from tests.test_parsers import damaged
 
 ONE, TWO = "00000000:01:00.0", "00000000:02:00.0"
 

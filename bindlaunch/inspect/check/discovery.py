@@ -178,9 +178,13 @@ def _moved_environment(pid: int) -> dict[str, str]:
             found = VARIABLE.match(heap, words[index] - start) if 0 <= words[index] - start < len(heap) else None
             return (os.fsdecode(found[1]), os.fsdecode(found[2])) if found else None
 
-        for path in re.finditer(rb"PATH=(?<=\0PATH=)", heap):
-            place = heap.find(struct.pack("P", start + path.start()))
-            if place >= 0 and place % words.itemsize == 0:
-                sides = (itertools.count(place // words.itemsize, step) for step in (-1, 1))
-                return dict(each for side in sides for each in iter(map(variable, side).__next__, None))
+        def around(index: int) -> dict[str, str]:
+            sides = (itertools.count(index, step) for step in (-1, 1))
+            return dict(each for side in sides for each in iter(map(variable, side).__next__, None))
+
+        # The array has grown by moving, and its shorter copies still lie about.
+        pointers = (struct.pack("P", start + path.start()) for path in re.finditer(rb"PATH=(?<=\0PATH=)", heap))
+        places = (found.start() for pointer in pointers for found in re.finditer(re.escape(pointer), heap))
+        arrays = (around(place // words.itemsize) for place in places if place % words.itemsize == 0)
+        return max(arrays, key=len, default={})
     return {}

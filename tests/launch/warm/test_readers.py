@@ -13,6 +13,11 @@ from bindlaunch.python_line import python_line
 from tests.support.running import write
 
 
+@pytest.fixture(autouse=True)
+def _started_with_a_script(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py"])  # a worker of xdist has -c there
+
+
 def read_script(source):
     Path("train.py").write_bytes(source)
     return beginning("train.py", [os.getcwd(), os.path.abspath("site-packages")])
