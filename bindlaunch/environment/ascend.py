@@ -15,11 +15,13 @@ TOPOLOGY_TIMEOUT_S = 600
 
 
 def rank_table(subject: Subject) -> Values:
-    if not (table := subject.job.table):
-        return {}
     names = ["RANK_TABLE_FILE", *({"MINDSPORE_HCCL_CONFIG_PATH"} & subject.inherited.keys())]
-    # A table's ranks are on NPUs, even where none can be seen from here.
-    return {**dict.fromkeys(names, table.path), **{theirs: subject.rank.env[ours] for theirs, ours in RUNTIME.synonyms}}
+    return dict.fromkeys(names, subject.job.table.path) if subject.job.table else {}
+
+
+def rank_in_table(subject: Subject) -> Values:
+    """A table's ranks are on NPUs, even where none can be seen from here."""
+    return {theirs: subject.rank.env[ours] for theirs, ours in RUNTIME.synonyms} if subject.job.table else {}
 
 
 def hccl(subject: Subject) -> Values:

@@ -20,6 +20,7 @@ PROVIDERS: tuple[Provider, ...] = (
     binding.threads,
     binding.audit,
     ascend.rank_table,
+    ascend.rank_in_table,
     ascend.hccl,
     ascend.msrun,
     frameworks.deepspeed,
@@ -36,6 +37,7 @@ OF_A_FOLLOWED_TARGET: tuple[Provider, ...] = (
     supervision.first_attempt,
     binding.devices,
     binding.adapters,
+    ascend.rank_table,
     ascend.hccl,
     user.variables,
 )

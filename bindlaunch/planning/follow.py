@@ -37,7 +37,7 @@ def with_follow(options: LaunchOptions, words: Sequence[str], role: Role) -> Lau
     """A worker is expected for each device, and the target looks after its job's other nodes itself."""
     if not (options.program.follow or is_a_launcher(words, options)):
         return options
-    _refuse_what_is_for_ranks(options.program)
+    _refuse_what_is_for_ranks(options)
     is_alone = not (options.nodes.nnodes or options.nodes.hostfile)
     implied = LaunchOptions(
         placement=Placement(nproc_per_node="auto" if role == "node" else None),
@@ -47,9 +47,14 @@ def with_follow(options: LaunchOptions, words: Sequence[str], role: Role) -> Lau
     return with_defaults(options, implied)
 
 
-def _refuse_what_is_for_ranks(program: Program) -> None:
-    if program.local_rank_arg or program.framework not in (None, "pytorch"):
-        option = "--local-rank-arg" if program.local_rank_arg else f"--framework {program.framework}"
+def _refuse_what_is_for_ranks(options: LaunchOptions) -> None:
+    program = options.program
+    given = {
+        "--local-rank-arg": program.local_rank_arg,
+        f"--framework {program.framework}": program.framework not in (None, "pytorch"),
+        "--msrun": options.ascend.msrun,
+    }
+    if option := next(filter(given.get, given), None):
         raise InputError(
             f"{option} is for ranks that bindlaunch starts, and this target starts its own", remedy="leave it out"
         )

@@ -221,6 +221,10 @@ def test_msrun_adds_a_scheduler_on_the_first_node_only():
     )
 
 
+def test_msrun_is_refused_for_a_target_that_starts_its_own_workers():
+    assert "--msrun is for ranks that bindlaunch starts" in refusal(run("--msrun", "--follow", "true"))
+
+
 def test_ctrl_c_ends_a_scheduler_that_would_not_act_on_it(jobs):
     script = """
         import os, signal, time

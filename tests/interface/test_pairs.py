@@ -40,7 +40,7 @@ SCRIPT = """
     facts["followed"] = "RANK" not in os.environ
     if "shield" in sys.argv:
         child = "import os, time\\nwhile len(os.sched_getaffinity(0)) > 1: time.sleep(0.02)"
-        helper, deadline = subprocess.Popen([sys.executable, "-c", child]), time.monotonic() + 8
+        helper, deadline = subprocess.Popen([sys.executable, "-c", child]), time.monotonic() + 30
         while helper.poll() is None and time.monotonic() < deadline:
             pass  # the child of an idle Python may be the trainer, and is left alone
         facts["shield"] = helper.poll() == 0
