@@ -67,7 +67,8 @@ def relaying() -> None:
         return time.perf_counter() - began
 
     program = ["seq", "-f", "step %.0f of the training, loss 0.123456", "250000"]
-    times = medians(launchers(4, program, labelled=True), 5, through_a_pipe)
+    commands = {**launchers(4, program, labelled=True), "bindlaunch, unlabelled": launchers(4, program)["bindlaunch"]}
+    times = medians(commands, 5, through_a_pipe)
     ratio = f"{times['bindlaunch'] / times['Open MPI']:.2f} x Open MPI" if "Open MPI" in times else ""
     show("a million labelled lines from 4 ranks", times, ratio)
 
