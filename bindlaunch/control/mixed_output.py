@@ -34,10 +34,10 @@ SLURM_ENDS = re.compile(r"\*\*\* (?:JOB|STEP) \S+ (?:ON \S+ )?CANCELLED AT \S+( 
 # Our own lines. A job of several nodes tells its cause first, and the culprit's report may follow the restart.
 OUR_CAUSE, OUR_RESTART = "bindlaunch: cause: ", re.compile(r"bindlaunch: restart \d")
 OURS = re.compile(r"bindlaunch: (cause: |suspect: |restart \d|rank \d+ .*\(host |no rank has|stop(ped|ping) )")
-OUR_ENDING = r"(?:was killed by (?P<name>SIG\w+)|exited with status (?P<code>\d+))"
+OUR_ENDING = r"(?:was killed by (?P<name>SIG\w+)|exited with status (?P<code>\d+)|raised )"
 OUR_REPORTS = (
-    re.compile(rf"{OUR_CAUSE}rank (?P<rank>\d+) on (?P<host>\S+) (?:{OUR_ENDING}|raised )"),
-    re.compile(rf"bindlaunch: rank (?P<rank>\d+) {OUR_ENDING} \(host (?P<host>[^\s,]+)"),
+    re.compile(rf"{OUR_CAUSE}rank (?P<rank>\d+) on (?P<host>\S+) {OUR_ENDING}"),
+    re.compile(rf"bindlaunch: rank (?P<rank>\d+) {OUR_ENDING}.*\(host (?P<host>[^\s,]+)"),
 )
 # Each gives the rank, and its status or signal.
 EXITS = tuple(

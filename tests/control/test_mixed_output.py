@@ -189,3 +189,10 @@ def test_what_is_no_log_of_a_failure_is_refused():
 def test_any_log_gives_a_verdict_or_none(text):
     endings = worker_endings(text, "n")
     assert (judge(endings) is None) == all(not each.status or each.stopped for each in endings)
+
+
+def test_the_log_of_a_real_job_of_ours_names_its_culprit():
+    script = "import ctypes, os, time; ctypes.string_at(0) if os.environ['RANK'] == '1' else time.sleep(600)"
+    Path("log").write_text(run("--nproc-per-node", 2, "python", "-X", "faulthandler", "-c", script).stderr)
+    cause = logs.read_log("log").cause
+    assert (cause.rank, cause.failure) == (1, "crash") and "in string_at" in cause.text
