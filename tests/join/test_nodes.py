@@ -461,3 +461,22 @@ def test_a_spare_loads_its_warm_parent_while_it_waits(nodes):
     wait_for_files("loaded.*", 3)
     write("done", "")
     assert statuses(launchers) == [0, 0, 0]
+
+
+def test_a_warm_parent_that_still_loads_when_another_node_fails_serves_the_next_attempt(nodes):
+    slow = """
+        import os, time
+        PID = os.getpid()
+        while os.uname().nodename == "n0" and not os.path.exists("go"): time.sleep(0.01)
+    """
+    write("site-packages/slow.py", slow)
+    script = """
+        import os, sys, slow
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0": sys.exit(3)
+        print("cold" if slow.PID == os.getpid() else "warm")
+    """
+    words = ("--max-restarts", 1, "--preload", "slow", write("train.py", script))
+    launchers = nodes.numbered(2, *words, env={"PYTHONPATH": os.path.abspath("site-packages")})
+    launchers[0].says("restart 1 of 1")
+    write("go", "")
+    assert (statuses(launchers), read("out").split()) == ([0, 0], ["warm"] * 2)

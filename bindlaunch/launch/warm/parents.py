@@ -59,7 +59,9 @@ class Parents:
         deadline = time.monotonic() + min(limits_s, default=NEVER)
         for parent in filter(None, self._by_kind.values()):
             if parent.read is None:
-                self._hear(parent, await self.answer(parent.channel, deadline - time.monotonic()))
+                report = await self.answer(parent.channel, deadline - time.monotonic(), self._interrupted)
+                if report is not None or not self._interrupted():  # else it goes on loading, for the next attempt
+                    self._hear(parent, report)
 
     def start(self, plan: Plan, inherited: Mapping[str, str], limits: Sequence[Callable[[], None]]) -> None:
         if plan.following:
@@ -84,18 +86,18 @@ class Parents:
 
     def find(self, rank: RankPlan, env: Mapping[str, str]) -> Parent | None:
         kind = kind_of(rank, env)
-        if not (kind and (parent := self._by_kind.get(kind))):
+        if not (kind and (parent := self._by_kind.get(kind))) or parent.read is None:
             return None
         if parent.pid not in self._pids:
             self.give_up(parent, GONE)
             return None
-        if changed := [name for name in parent.read or () if env.get(name) != parent.env.get(name)]:
+        if changed := [name for name in parent.read if env.get(name) != parent.env.get(name)]:
             self.say_cold(f"a library has read {changed[0]}, which has changed since")
             return None
         return parent
 
-    async def answer(self, channel: socket.socket, limit_s: float) -> Document | None:
-        """Return None if it takes too long or the job is stopped, and an empty document if the other side is gone."""
+    async def answer(self, channel: socket.socket, limit_s: float, unless: Callable[[], bool]) -> Document | None:
+        """Return None if it takes too long or `unless` comes true, and an empty document if the other side is gone."""
         heard: list[Document] = []
 
         def hear() -> None:
@@ -103,7 +105,7 @@ class Parents:
             heard.append(receive(channel)[0])
 
         self._loop.watch(channel.fileno(), hear)
-        await self._loop.until(lambda: heard or self._interrupted(), limit_s)
+        await self._loop.until(lambda: heard or unless(), limit_s)
         self._loop.forget(channel.fileno())
         return heard[0] if heard else None
 

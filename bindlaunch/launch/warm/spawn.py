@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from bindlaunch.errors import REFUSED, LaunchError
 from bindlaunch.launch.command import RankCommand
-from bindlaunch.launch.loop import NEVER
 from bindlaunch.launch.observer import Context
 from bindlaunch.launch.spawn import Spawner
 from bindlaunch.launch.warm.parent.protocol import Document, send
@@ -27,7 +26,8 @@ class WarmSpawner(Spawner):
 
     def __init__(self, context: Context, limits: Sequence[Callable[[], None]], parents: Sequence[Parent]) -> None:
         super().__init__(context.loop, limits, context.is_stopping)
-        self._inherited = context.workers.inherited
+        # A failure on another node does not cut a request short, which would cost the next attempt its parent.
+        self._inherited, self._is_hurried = context.workers.inherited, context.is_hurried
         self._parents = Parents(context.spec.supervision, context.spec.verbose, parents)
         self._parents.attach(context.loop, context.is_stopping, context.output.say, context.tree.own)
         self._channels: dict[Parent, socket.socket] = {}
@@ -57,7 +57,7 @@ class WarmSpawner(Spawner):
             descriptors = {0: 0 if has_stdin else self._nothing, 1: 1, 2: 2, **streams}
             with contextlib.suppress(OSError):
                 send(channel := self._channel(parent), _request(command, parent), list(descriptors.values()))
-                if reply := await self._parents.answer(channel, FORK_PATIENCE_S):
+                if reply := await self._parents.answer(channel, FORK_PATIENCE_S, self._is_hurried):
                     return int(_checked(reply)["pid"])
             self._parents.give_up(parent, GONE)
         return await super().spawn(command, has_stdin, streams)
@@ -66,7 +66,7 @@ class WarmSpawner(Spawner):
         self._hang_up()
         for channel in self._channels.values():
             if channel.fileno() >= 0:  # it closes when the last rank is in its place
-                _checked(await self._parents.answer(channel, NEVER) or {})
+                _checked(await self._parents.answer(channel, FORK_PATIENCE_S, self._is_hurried) or {})
         await super().confirm()
 
     def _channel(self, parent: Parent) -> socket.socket:
