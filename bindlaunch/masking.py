@@ -84,10 +84,6 @@ def masked(name: str, value: str) -> str:
     return MASK if is_secret_name(name) else _without(value, _spans(value))
 
 
-def without_secrets(text: str, env: Mapping[str, str]) -> str:
-    return masked_text(text, secret_values(env))
-
-
 def _spans_of_env(words: Sequence[str]) -> Iterator[tuple[str, Spans]]:
     for before, word in zip(("", *words), words):
         start = word.find("=", len("--env=") if word.startswith("--env=") else 0) + 1

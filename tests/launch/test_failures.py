@@ -39,7 +39,8 @@ def test_the_report_names_the_first_failing_rank_its_place_its_log_and_its_last_
     done = run(*TWO, *machine, "--log-dir", "logs", "--local-ranks-filter", 0, RANK, *steps)
     first, *_, log, last = done.stderr.splitlines()
     assert done.returncode == 139
-    assert f"rank 1 was killed by SIGSEGV (host {os.uname().nodename}," in first and "device 1 at 0000:20:00.0" in first
+    assert f"rank 1 was killed by SIGSEGV after printing ValueError: bad batch (host {os.uname().nodename}," in first
+    assert "device 1 at 0000:20:00.0" in first
     assert (read(log.removeprefix("  log: ")), last) == ("ValueError: bad batch\n", "  | ValueError: bad batch")
 
 
