@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple, Optional
 
@@ -120,9 +121,9 @@ def _with_pipes_read(given: Given) -> Given:
     def lasting(path: str) -> str:
         if os.path.isfile(path):
             return path
-        descriptor = os.memfd_create("variables")
-        os.write(descriptor, userfile.read_bytes(path, "file of variables", MAX_FILE_MIB))
-        return f"/proc/self/fd/{descriptor}"
+        with tempfile.TemporaryFile() as copy:  # it is private, and has no name
+            copy.write(userfile.read_bytes(path, "file of variables", MAX_FILE_MIB))
+            return f"/proc/self/fd/{os.dup(copy.fileno())}"
 
     return {**given, **given_by(Program(env_file=tuple(map(lasting, read(Program, given).env_file))))}
 
