@@ -170,6 +170,7 @@ class Step:
         text += f", without {abridged(left_out)}" if left_out else ""
         say(text)
         self._tell("restart", text, sequel)
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the requeue brings TERM, also to the scontrol that follows it
         if complaint := client.requeue(self._job, left_out):
             say(
                 warning(
